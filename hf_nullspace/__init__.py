@@ -1,0 +1,44 @@
+"""Teach CLIP-like models new classes without old images and without forgetting.
+
+Names load on first use, so that the command line starts without torch.
+"""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hf_nullspace.classifier.classifier import ContinualClassifier
+    from hf_nullspace.data.splits import split_tasks
+    from hf_nullspace.errors import UsageError
+    from hf_nullspace.models.adapter import NullSpaceAdapterConfig
+    from hf_nullspace.training.protect import protect
+    from hf_nullspace.training.trainer import NullSpaceTrainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "METRIC_PATH",
+    "ContinualClassifier",
+    "NullSpaceAdapterConfig",
+    "NullSpaceTrainer",
+    "UsageError",
+    "protect",
+    "split_tasks",
+]
+
+METRIC_PATH = str(Path(__file__).parent / "continual_accuracy")
+
+_MODULES = {
+    "ContinualClassifier": "classifier.classifier",
+    "NullSpaceAdapterConfig": "models.adapter",
+    "NullSpaceTrainer": "training.trainer",
+    "UsageError": "errors",
+    "protect": "training.protect",
+    "split_tasks": "data.splits",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,1 @@
+"""The folder that `evaluate.load(hf_nullspace.METRIC_PATH)` reads."""

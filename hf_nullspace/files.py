@@ -1,0 +1,61 @@
+"""Files that ship with the package, and writes that a crash cannot leave half done."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+_STAGING = ".nullspace-staging"
+_COMMITTED = ".nullspace-committed"
+
+
+def shipped(name: str) -> Path:
+    """`recipes` or `model_cards`: inside the package when it came from a wheel, beside it in a checkout."""
+    package = Path(__file__).parent
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def json_bytes(value: Any) -> bytes:
+    return (json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode()
+
+
+def write_together(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Replace these files of `folder`, all or none, and leave its other contents alone.
+
+    The files are written to a staging folder, whose renaming is the moment of commitment, and are then moved into
+    place one by one. After a crash among those moves, `current` still finds the new version of every file, and the
+    next write finishes them.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    _finish_commit(folder)
+    staging = folder / _STAGING
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir()
+    for name, content in files.items():
+        with (staging / name).open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    staging.rename(folder / _COMMITTED)
+    _finish_commit(folder)
+
+
+def current(folder: Path, name: str) -> Path:
+    """Where the latest committed version of a file of `write_together` lies."""
+    pending = folder / _COMMITTED / name
+    return pending if pending.exists() else folder / name
+
+
+def is_vacant(folder: Path) -> bool:
+    """True if the path is free, or is a folder with nothing in it but what an uncommitted write left."""
+    return not folder.exists() or (folder.is_dir() and all(path.name == _STAGING for path in folder.iterdir()))
+
+
+def _finish_commit(folder: Path) -> None:
+    committed = folder / _COMMITTED
+    if committed.is_dir():
+        for path in list(committed.iterdir()):
+            path.replace(folder / path.name)
+        committed.rmdir()

@@ -1,0 +1,91 @@
+"""Settings as people type them, turned into values of the types that dataclass fields declare."""
+
+import re
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from dataclasses import fields
+from functools import cache
+from typing import Any, TypeVar, get_type_hints
+
+import yaml
+
+from hf_nullspace.errors import UsageError, unknown
+
+T = TypeVar("T")
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML with JSON's idea of a number: `1e-3` is one, while `007`, `1:30`, `no` and dates stay text."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        mapping = super().construct_mapping(node, deep)
+        seen = set()
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark)
+            seen.add(key.value)
+        return mapping
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes all text that stock YAML or `_Loader` would read as something else."""
+
+
+for _tag, _pattern in {
+    "null": r"null|Null|NULL|~|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"-?(0|[1-9][0-9]*)",
+    "float": r"-?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?",
+}.items():
+    for _yaml_class in (_Loader, _Dumper):
+        _yaml_class.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
+
+
+def load_yaml(source: str | bytes) -> Any:
+    return yaml.load(source, _Loader)
+
+
+def dump_yaml(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
+
+
+@cache
+def field_types(dataclass_type: Any) -> dict[str, Any]:
+    hints = get_type_hints(dataclass_type)
+    return {field.name: hints[field.name] for field in fields(dataclass_type) if field.init}
+
+
+def coerce(values: Mapping[str, Any], types: Mapping[str, Any], kind: str = "setting") -> dict[str, Any]:
+    """Give each value the type of its key. Text, as flags bring it, may spell a number, a list, a mapping or null."""
+    for key in values:
+        if key not in types:
+            raise unknown(kind, str(key), types)
+    return {key: _coerce(key, value, types[key]) for key, value in values.items()}
+
+
+def build(dataclass_type: type[T], values: Mapping[str, Any], kind: str = "setting") -> T:
+    return dataclass_type(**coerce(values, field_types(dataclass_type), kind))  # type: ignore[arg-type]
+
+
+def _coerce(key: str, value: Any, annotation: Any) -> Any:
+    # Imported here because `hf-nullspace list` reads recipes and must start at once.
+    from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+    config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False, arbitrary_types_allowed=True)
+    adapter = TypeAdapter(annotation, config=config)
+    readings = [value]
+    if isinstance(value, str):
+        if value in ("null", "None"):
+            readings.insert(0, None)
+        for text in (value, f"[{value}]"):  # `3,4` and `vision` are lists where a list is wanted
+            with suppress(yaml.YAMLError):
+                readings.append(load_yaml(text))
+    for reading in readings:
+        with suppress(ValidationError):
+            result = adapter.validate_python(reading)
+            if not isinstance(reading, bool) or isinstance(result, bool):  # a bare `--seed` does not mean 1
+                return result
+    expected = annotation.__name__ if isinstance(annotation, type) else re.sub(r"(\w+\.)+", "", str(annotation))
+    raise UsageError(f"{key}={value!r} is not valid; expected {expected}.")
