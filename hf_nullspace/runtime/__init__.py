@@ -1,0 +1,1 @@
+"""Processes, number formats and clocks: what the layers above need from the machine."""

@@ -1,0 +1,89 @@
+"""Projectors, and the one piece of code that applies them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Side = Literal["input", "output"]
+Moment = Literal["gradient", "update"]
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    """Any square matrix P; it need not be symmetric."""
+
+    matrix_II: Tensor
+
+    def __call__(self, rows_NI: Tensor) -> Tensor:
+        return rows_NI @ self.matrix_II
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Dense":
+        return Dense(self.matrix_II.to(device, dtype))
+
+
+@dataclass(frozen=True, eq=False)
+class Thin:
+    """P = I − S diag(λ) Sᵀ, applied without forming it. λ = 1 blocks a direction and λ = 0 leaves it free."""
+
+    basis_IK: Tensor
+    strength_K: Tensor
+
+    def __call__(self, rows_NI: Tensor) -> Tensor:
+        return torch.addmm(rows_NI, (rows_NI @ self.basis_IK) * self.strength_K, self.basis_IK.mT, alpha=-1)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Thin":
+        return Thin(self.basis_IK.to(device, dtype), self.strength_K.to(device, dtype))
+
+    @property
+    def blocks_everything(self) -> bool:
+        return self.basis_IK.shape[0] == self.basis_IK.shape[1] and bool((self.strength_K == 1).all())
+
+    def cheapest(self) -> "Operator":
+        """The same operator in the form that costs least: two thin products win only while K < I / 2."""
+        size, rank = self.basis_IK.shape
+        if self.blocks_everything:
+            return Dense(self.basis_IK.new_zeros(size, size))  # exactly, where I − SSᵀ leaves rounding error
+        return self if 2 * rank < size else Dense(self(torch.eye(size).to(self.basis_IK)))
+
+
+Operator = Dense | Thin
+
+
+@dataclass(frozen=True, eq=False)
+class Projector:
+    """What happens to a change G of one weight: G ← scale · G P on the input side, scale · Pᵀ G on the output side.
+
+    The moment says which change that is: the gradient before the optimiser sees it, or the optimiser's finished
+    update. Adam's per-element scaling and weight decay both carry a projected gradient back out of the subspace.
+    """
+
+    weight: Tensor
+    operator: Operator
+    moment: Moment
+    side: Side = "input"
+    scale: float = 1.0
+
+
+def project(projectors: Sequence[Projector], changes: Sequence[Tensor]) -> list[Tensor]:
+    """Apply each projector to its change. Changes that share an operator go through it in one product."""
+    groups: dict[Operator, list[int]] = defaultdict(list)
+    for index, projector in enumerate(projectors):
+        groups[projector.operator].append(index)
+
+    results = list(changes)
+    for operator, indices in groups.items():
+        blocks = [_oriented(changes[index].flatten(1), projectors[index].side) for index in indices]
+        stacked_NI = operator(torch.cat(blocks) if len(blocks) > 1 else blocks[0])
+        for index, block in zip(indices, stacked_NI.split([len(block) for block in blocks]), strict=True):
+            projector = projectors[index]
+            result = _oriented(block, projector.side).reshape(changes[index].shape)
+            results[index] = result if projector.scale == 1 else result * projector.scale
+    return results
+
+
+def _oriented(matrix: Tensor, side: Side) -> Tensor:
+    return matrix if side == "input" else matrix.mT
