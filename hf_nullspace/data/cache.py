@@ -1,0 +1,122 @@
+"""Images decoded once and kept as uint8, and the training batches that are made from them."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from hf_nullspace.data.images import UNREADABLE, ImageSource, describe, open_rgb
+from hf_nullspace.data.preprocessing import Preprocessing
+from hf_nullspace.errors import UsageError, first_line
+
+_MAX_BYTES_IN_MEMORY = 2**30
+_CHUNK = 256
+
+
+def decode(sources: Sequence[ImageSource], preprocessing: Preprocessing, progress: bool = False) -> Tensor:
+    """All images as one uint8 tensor (image, height, width, channel), memory-mapped if it is over 1 GiB.
+
+    Images that share one size below the model's, such as CIFAR's, stay at that size and are enlarged batch by batch.
+    All others are fitted to the model now.
+
+    Raises:
+        UsageError: Names the images that cannot be read.
+    """
+    with tqdm(total=len(sources), desc="Reading", unit="image", leave=False, delay=1, disable=not progress) as bar:
+        pixels = _decode_small(sources, preprocessing, bar) if len(sources) else None
+        bar.n = 0
+        return _decode_fitted(sources, preprocessing, bar) if pixels is None else pixels
+
+
+def keep_near(pixels_BHWC: Tensor, device: torch.device) -> Tensor:
+    """Move the images to a GPU if they take under a tenth of its free memory."""
+    fits = device.type == "cuda" and pixels_BHWC.nbytes < torch.cuda.mem_get_info(device)[0] / 10
+    return pixels_BHWC.to(device) if fits else pixels_BHWC
+
+
+class TrainingImages(torch.utils.data.Dataset):
+    """A dataset that answers a batch of indices with a finished batch, so its collator is the identity."""
+
+    def __init__(
+        self,
+        pixels_BHWC: Tensor,
+        labels_B: Tensor,
+        preprocessing: Preprocessing,
+        min_crop_area: float,
+        device: torch.device,
+    ) -> None:
+        self.pixels_BHWC = keep_near(pixels_BHWC, device)
+        self.labels_B = labels_B.to(self.pixels_BHWC.device)
+        self.preprocessing = preprocessing
+        self.min_crop_area = min_crop_area
+        self.device = device
+
+    def __len__(self) -> int:
+        return len(self.labels_B)
+
+    def __getitems__(self, indices: list[int]) -> dict[str, Tensor]:
+        rows = torch.tensor(indices).to(self.labels_B.device, non_blocking=True)
+        pixels, labels = (data[rows].to(self.device, non_blocking=True) for data in (self.pixels_BHWC, self.labels_B))
+        return {"pixel_values": self.preprocessing(pixels, self.min_crop_area), "labels": labels}
+
+    @staticmethod
+    def collate(batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        return batch
+
+
+def _decode_small(sources: Sequence[ImageSource], preprocessing: Preprocessing, bar: tqdm) -> Tensor | None:
+    """The images at their own size, or None at the first one that is large, of another size or unreadable."""
+    pixels = None
+    for index, source in enumerate(sources):
+        try:
+            image = np.asarray(open_rgb(source))
+        except UNREADABLE:
+            return None
+        if pixels is None and math.prod(image.shape[:2]) < math.prod(preprocessing.size):
+            pixels = _allocate((len(sources), *image.shape))
+        if pixels is None or image.shape != pixels.shape[1:]:
+            return None
+        pixels[index] = image
+        bar.update()
+    return torch.from_numpy(pixels)
+
+
+def _decode_fitted(sources: Sequence[ImageSource], preprocessing: Preprocessing, bar: tqdm) -> Tensor:
+    pixels = _allocate((len(sources), *preprocessing.size, 3))
+
+    def read(numbered: tuple[int, ImageSource]) -> str | None:
+        index, source = numbered
+        try:
+            pixels[index] = preprocessing.fit(open_rgb(source))
+        except UNREADABLE as error:
+            return f"  {describe(source, index)}: {first_line(error)}"
+        return None
+
+    faults: list[str] = []
+    # Pillow releases the interpreter lock while it decodes and resizes.
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for chunk in _chunks(enumerate(sources)):
+            faults += filter(None, pool.map(read, chunk))
+            bar.update(len(chunk))
+    if faults:
+        raise UsageError("\n".join([f"{len(faults)} of {len(sources)} images cannot be read:", *faults]))
+    return torch.from_numpy(pixels)
+
+
+def _chunks(items: Iterator[tuple[int, ImageSource]]) -> Iterator[list[tuple[int, ImageSource]]]:
+    while chunk := list(islice(items, _CHUNK)):
+        yield chunk
+
+
+def _allocate(shape: tuple[int, ...]) -> np.ndarray:
+    if math.prod(shape) <= _MAX_BYTES_IN_MEMORY:
+        return np.empty(shape, np.uint8)
+    # The file has no name, so the images leave the disk with the last reference to them, even after a crash.
+    with tempfile.TemporaryFile() as file:
+        return np.memmap(file, np.uint8, "w+", shape=shape)
