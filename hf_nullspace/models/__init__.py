@@ -1,0 +1,1 @@
+"""Backbones, PEFT adapters and heads. Nothing here knows of methods or data."""

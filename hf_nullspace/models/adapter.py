@@ -1,0 +1,163 @@
+"""The bottleneck adapter as a PEFT method. Importing this module registers it.
+
+With h the residual stream after attention, an adapted layer of CLIP or SigLIP computes
+
+    h + mlp(layer_norm2(h)) + scale · up(dropout(relu(down(h))))
+
+The adapter reads h itself, which a wrapper around `mlp` never sees. So a second wrapper, around `layer_norm2`, hands
+h on beside its own output, and the layer's code stays as it is.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from peft import PeftConfig, PeftType
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.utils import register_peft_method
+from torch import Tensor, nn
+
+from hf_nullspace.errors import require, unknown
+
+TOWERS = ("vision", "text")
+
+
+def _add_peft_type(name: str) -> PeftType:
+    """Extend PEFT's enum of methods, because `register_peft_method` refuses any name that is not in it."""
+    if name not in PeftType.__members__:
+        member = str.__new__(PeftType, name)
+        member._name_ = member._value_ = name
+        type.__setattr__(PeftType, name, member)
+        PeftType._member_map_[name] = PeftType._value2member_map_[name] = member
+        PeftType._member_names_.append(name)
+    return PeftType[name]
+
+
+_PEFT_TYPE = _add_peft_type("NULLSPACE")
+
+
+@dataclass
+class NullSpaceAdapterConfig(PeftConfig):
+    """Bottleneck adapters beside the MLPs of CLIP's or SigLIP's layers. Untrained, they change nothing.
+
+    Args:
+        towers: `"vision"`, `"text"` or both.
+        layers: The indices of the layers to adapt, in each of those towers. By default, all.
+        bottleneck: The adapter's hidden width.
+        dropout: Applied to the hidden units in training.
+        scale: The factor on the adapter's output.
+    """
+
+    towers: list[str] = field(default_factory=lambda: list(TOWERS))
+    layers: list[int] | None = None
+    bottleneck: int = 64
+    dropout: float = 0.1
+    scale: float = 0.1
+    modules_to_save: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        self.towers = [self.towers] if isinstance(self.towers, str) else list(self.towers)
+        self.layers = None if self.layers is None else list(self.layers)
+        for tower in self.towers:
+            if tower not in TOWERS:
+                raise unknown("adapter tower", tower, TOWERS)
+        require(self.towers, "The adapter's towers are empty; name vision, text or both.")
+        require(self.layers != [], "The adapter's layers are empty; leave them out to adapt all.")
+        require(self.bottleneck >= 1, f"The adapter's bottleneck={self.bottleneck} must be at least 1.")
+        require(0 <= self.dropout < 1, f"The adapter's dropout={self.dropout} is outside [0, 1).")
+        super().__post_init__()
+        self.peft_type = _PEFT_TYPE
+
+    @property
+    def target_modules(self) -> str:
+        # `encoder.layers` leaves out the MLP of SigLIP's pooling head.
+        layers = r"\d+" if self.layers is None else "|".join(map(str, self.layers))
+        return rf"(.*\.)?({'|'.join(self.towers)})_model\.encoder\.layers\.({layers})\.(layer_norm2|mlp)"
+
+
+class _Wrapper(nn.Module, BaseTunerLayer):
+    def __init__(self, base_layer: nn.Module) -> None:
+        super().__init__()
+        self.base_layer = base_layer
+        self._disable_adapters = False
+        self.merged_adapters = []
+
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        raise NotImplementedError("A bottleneck adapter is not linear, so it cannot be merged into the base weights.")
+
+
+class _NormWithInput(_Wrapper):
+    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        return self.base_layer(hidden), hidden
+
+
+class AdaptedMLP(_Wrapper):
+    adapter_layer_names = ("nullspace_down", "nullspace_up")
+    other_param_names = ("nullspace_dropout", "scale")
+
+    def __init__(self, base_layer: nn.Module) -> None:
+        super().__init__(base_layer)
+        self.nullspace_down = nn.ModuleDict()
+        self.nullspace_up = nn.ModuleDict()
+        self.nullspace_dropout = nn.ModuleDict()
+        self.scale: dict[str, float] = {}
+
+    def add_adapter(self, name: str, config: NullSpaceAdapterConfig) -> None:
+        weight = self.base_layer.get_parameter("fc1.weight")
+        width = weight.shape[1]
+        down, up = nn.Linear(width, config.bottleneck), nn.Linear(config.bottleneck, width)
+        for parameter in (down.bias, up.weight, up.bias):
+            nn.init.zeros_(parameter)
+        if not down.weight.is_meta:  # PEFT's `low_cpu_mem_usage` fills such weights in later
+            down, up = down.to(weight.device), up.to(weight.device)
+        self.nullspace_down[name], self.nullspace_up[name] = down, up
+        self.nullspace_dropout[name] = nn.Dropout(config.dropout)
+        self.scale[name] = config.scale
+        self.set_adapter(self.active_adapters, inference_mode=config.inference_mode)
+
+    def forward(self, inputs: tuple[Tensor, Tensor]) -> Tensor:
+        normalized, hidden = inputs
+        output = self.base_layer(normalized)
+        for name in () if self.disable_adapters else self.active_adapters:
+            if name in self.nullspace_down:
+                down = self.nullspace_down[name]
+                units = self.nullspace_dropout[name](down(self._cast_input_dtype(hidden, down.weight.dtype)).relu())
+                output = torch.add(output, self.nullspace_up[name](units), alpha=self.scale[name]).to(output.dtype)
+        return output
+
+
+class _Tuner(BaseTuner):
+    prefix = "nullspace_"
+    tuner_layer_cls = _Wrapper
+    target_module_mapping: ClassVar[dict[str, list[str]]] = {}
+
+    def _prepare_adapter_config(self, peft_config: NullSpaceAdapterConfig, model_config: dict[str, Any]) -> PeftConfig:
+        for tower in peft_config.towers:
+            if depth := model_config.get(f"{tower}_config", {}).get("num_hidden_layers"):
+                missing = [layer for layer in peft_config.layers or [] if not 0 <= layer < depth]
+                require(
+                    not missing, f"The adapter's layers {missing} are not among the {tower} tower's 0 to {depth - 1}."
+                )
+        return peft_config
+
+    def _create_and_replace(
+        self,
+        peft_config: NullSpaceAdapterConfig,
+        adapter_name: str,
+        target: nn.Module,
+        target_name: str,
+        parent: nn.Module,
+        current_key: str,
+        parameter_name: str | None = None,
+    ) -> None:
+        if not isinstance(target, _Wrapper):
+            target = (AdaptedMLP if target_name == "mlp" else _NormWithInput)(target).train(target.training)
+            setattr(parent, target_name, target)
+        if isinstance(target, AdaptedMLP):
+            target.add_adapter(adapter_name, peft_config)
+
+    def _replace_module(self, parent: nn.Module, child_name: str, new_module: nn.Module, child: nn.Module) -> None:
+        setattr(parent, child_name, new_module)  # the stock version copies a `weight`, which an MLP does not have
+
+
+register_peft_method(name="nullspace", config_cls=NullSpaceAdapterConfig, model_cls=_Tuner)

@@ -1,0 +1,95 @@
+"""CLIP or SigLIP with adapters, as two functions that give unit embeddings.
+
+Shapes: B images, C prompts, T tokens, D the embedding size.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from torch import Tensor, nn
+
+from hf_nullspace.errors import require
+from hf_nullspace.models.adapter import NullSpaceAdapterConfig
+from hf_nullspace.models.checkpoint import Checkpoint
+from hf_nullspace.models.speedups import speed_up
+
+
+class DualEncoder(nn.Module):
+    """Takes over `model`. Its layers compute in `dtype`; adapter weights and embeddings are always float32."""
+
+    def __init__(
+        self, model: Any, adapter: NullSpaceAdapterConfig, device: torch.device, dtype: torch.dtype, seed: int
+    ) -> None:
+        super().__init__()
+        speed_up(model, device, dtype)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self.peft_model = get_peft_model(model, adapter)
+        self.is_compiled = False
+        self.adapter_config, self.device, self.dtype = adapter, device, dtype
+        self.to(device).eval()
+
+    @property
+    def base(self) -> Any:
+        return self.peft_model.get_base_model()
+
+    @property
+    def adapts_text(self) -> bool:
+        return "text" in self.adapter_config.towers
+
+    def embed_images(self, pixel_values: Tensor) -> Tensor:
+        return self._embed(self.base.vision_model, "visual_projection", pixel_values)
+
+    def embed_text(self, input_ids_CT: Tensor) -> Tensor:
+        return self._embed(self.base.text_model, "text_projection", input_ids_CT)
+
+    def tokenize(self, tokenizer: Any, prompts: Sequence[str]) -> Tensor:
+        """SigLIP pools the last position, so it needs its full length. CLIP's causal mask hides any padding."""
+        config = self.base.config
+        return tokenizer(
+            list(prompts),
+            padding="max_length" if config.model_type == "siglip" else "longest",
+            max_length=config.text_config.max_position_embeddings,
+            truncation=True,
+            return_tensors="pt",
+        )["input_ids"].to(self.device)
+
+    def compile_layers(self, backend: str | None, mode: str | None) -> None:
+        """Compile the vision layers one by one: they share their code, so all but the first reuse its graph."""
+        if not self.is_compiled:
+            for layer in self.base.vision_model.encoder.layers:
+                layer.compile(backend=backend or "inductor", mode=mode)
+        self.is_compiled = True
+
+    def adapter_config_for(self, checkpoint: Checkpoint) -> NullSpaceAdapterConfig:
+        """The adapter's config as PEFT saves it, with what `AutoPeftModel` needs to find the base model."""
+        return replace(
+            self.adapter_config,
+            base_model_name_or_path=checkpoint.name_or_path,
+            revision=checkpoint.revision,
+            auto_mapping={"base_model_class": type(self.base).__name__, "parent_library": type(self.base).__module__},
+            inference_mode=True,
+        )
+
+    def adapter_state(self) -> dict[str, Tensor]:
+        """A copy of the adapter's weights, under the names of PEFT's files."""
+        # PEFT would otherwise ask the Hub whether the vocabulary has changed.
+        state = get_peft_model_state_dict(self.peft_model, save_embedding_layers=False)
+        return {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+
+    def load_adapter_state(self, state: dict[str, Tensor]) -> None:
+        expected, given = ({(name, t.shape) for name, t in s.items()} for s in (self.adapter_state(), state))
+        wrong = sorted({name for name, _ in expected ^ given})
+        require(not wrong, f"The adapter's weights do not fit its config: {', '.join(wrong[:3])}.")
+        set_peft_model_state_dict(self.peft_model, state)
+
+    def _embed(self, tower: nn.Module, projection: str, inputs: Tensor) -> Tensor:
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            pooled = tower(inputs).pooler_output.float()
+        with torch.autocast(self.device.type, enabled=False):
+            if hasattr(self.base, projection):  # CLIP only
+                pooled = getattr(self.base, projection)(pooled)
+            return nn.functional.normalize(pooled, dim=-1)
