@@ -1,0 +1,15 @@
+"""One file per method. `hf_nullspace.catalog` lists them."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from hf_nullspace.catalog import method_info
+from hf_nullspace.methods.base import Method
+from hf_nullspace.settings import build
+
+
+def create_method(name: str, method_args: Mapping[str, Any] | None = None) -> Method:
+    module, class_name = method_info(name).path.split(":")
+    method_class = getattr(import_module(f"{__name__}.{module}"), class_name)
+    return method_class(build(method_class.Config, method_args or {}, f"setting of {name}"))

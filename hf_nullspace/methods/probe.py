@@ -1,0 +1,122 @@
+"""Measuring a model on a task's data. Every statistic is a sum, over batches and then over processes."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.utils import find_batch_size
+from torch import Tensor, nn
+
+from hf_nullspace.errors import require
+from hf_nullspace.methods.layers import Layer
+from hf_nullspace.runtime.distributed import total
+from hf_nullspace.runtime.precision import in_float32
+
+
+def count_examples(batch: Any) -> int:
+    """The length of a batch's labels or else of its first tensor; 1 for a batch that has neither."""
+    try:
+        return find_batch_size(batch["labels"] if isinstance(batch, Mapping) and "labels" in batch else batch)
+    except (TypeError, ValueError, IndexError):
+        return 1
+
+
+class InputRecorder:
+    """Sums the Gram matrix of [x, 1] over the inputs x of linear layers, one row per token, until it is closed.
+
+    The constant stands for the bias: the layer's outputs are [x, 1] [W, b]ᵀ.
+    """
+
+    def __init__(self, layers: Mapping[str, nn.Linear], only_with_grad: bool = False) -> None:
+        self._only_with_grad = only_with_grad
+        self._grams: dict[str, Tensor] = {}
+        for name, layer in layers.items():
+            device = "cpu" if layer.weight.is_mps else layer.weight.device  # MPS has no float64
+            self._grams[name] = torch.zeros([layer.in_features + 1] * 2, dtype=torch.float64, device=device)
+        self._hooks = [layer.register_forward_pre_hook(partial(self._add, name)) for name, layer in layers.items()]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def grams(self) -> dict[str, Tensor]:
+        grams = _summed(self._grams, "inputs")
+        unseen = [name for name, gram in grams.items() if gram[-1, -1] == 0]
+        require(
+            not unseen,
+            f"No input of {', '.join(unseen[:1])} was seen. If the model is compiled, run the first step of each "
+            'task under `torch.compiler.set_stance("force_eager")`: a compiled graph skips hooks added after it.',
+        )
+        return grams
+
+    def _add(self, name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if torch.is_grad_enabled() or not self._only_with_grad:
+            gram = self._grams[name]
+            rows = nn.functional.pad(inputs[0].detach().flatten(0, -2).to(gram.device).double(), (0, 1), value=1.0)
+            gram += rows.mT @ rows
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A method's view of the task that has just ended. Its measurements change neither weights nor buffers."""
+
+    model: nn.Module
+    batches: Callable[[int], Iterable[Any]]
+    """Given a number of examples, this process's batches of a random sample of that size."""
+    loss_fn: Callable[[Any], Tensor]
+    """The mean loss of a batch."""
+
+    def input_grams(self, layers: Mapping[str, nn.Linear], samples: int) -> dict[str, Tensor]:
+        """Each layer's Gram matrix of `InputRecorder`, in evaluation mode."""
+        recorder = InputRecorder(layers)
+        try:
+            with self._measuring(training=False), torch.no_grad():
+                for batch in self.batches(samples):
+                    self.loss_fn(batch)
+        finally:
+            recorder.close()
+        return recorder.grams()
+
+    def gradients(self, layers: Mapping[str, Layer], samples: int) -> dict[str, Tensor]:
+        """Each weight's gradient of the mean loss, as `grad_OI` in float64, in training mode.
+
+        The pass runs in float32: rounding to 16 bits would add hundreds of spurious directions to a gradient of low
+        rank, and the nuclear norm counts them.
+        """
+        weights = [layer.weight for layer in layers.values()]
+        sums = {name: torch.zeros_like(layer.weight, dtype=torch.float32).flatten(1) for name, layer in layers.items()}
+        count = 0
+        with self._measuring(training=True), in_float32(self.model), torch.enable_grad():
+            for batch in self.batches(samples):
+                size = count_examples(batch)
+                grads = torch.autograd.grad(self.loss_fn(batch) * size, weights, materialize_grads=True)
+                for sum_OI, grad in zip(sums.values(), grads, strict=True):
+                    sum_OI += grad.flatten(1)
+                count += size
+        count = int(total(torch.tensor(count)))
+        require(count, "The task ended with no batch to measure it on.")
+        return {name: sum_OI.double() / count for name, sum_OI in _summed(sums, "gradient").items()}
+
+    @contextmanager
+    def _measuring(self, training: bool) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.model.modules()]
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()] if training else []
+        self.model.train(training)
+        try:
+            with torch.compiler.set_stance("force_eager"):  # compiled layers would skip the hooks, or recompile
+                yield
+        finally:
+            for module, mode in modes:
+                module.training = mode
+            for buffer, saved in buffers:
+                buffer.copy_(saved)
+
+
+def _summed(statistics: Mapping[str, Tensor], kind: str) -> dict[str, Tensor]:
+    sums = {name: total(tensor) for name, tensor in statistics.items()}
+    for name, tensor in sums.items():
+        require(tensor.isfinite().all(), f"Found NaN or infinity in the {kind} of {name}. Lower the learning rate.")
+    return sums

@@ -1,0 +1,1 @@
+"""The training loop, and the optimiser hook that projects its steps."""

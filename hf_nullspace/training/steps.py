@@ -1,0 +1,112 @@
+"""The optimiser hook behind both `NullSpaceTrainer` and `protect`."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hf_nullspace.errors import require
+from hf_nullspace.methods.base import Method
+from hf_nullspace.runtime.precision import exact_products
+from hf_nullspace.subspace.projector import Projector, project
+
+_STATE_KEY = "hf_nullspace"
+
+
+class ProjectedSteps:
+    """Applies a method's projectors around each real step of an optimiser.
+
+    The hooks sit on the innermost optimiser, so they fire once per step: after gradients are accumulated, averaged
+    across processes and clipped. Projection is linear, so it does not matter whether a loss scale is still on them.
+
+    The method's state travels in the optimiser's `state_dict`, and so in every checkpoint that has the optimiser.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer, method: Method) -> None:
+        self.model, self.method = model, method
+        while hasattr(optimizer, "optimizer"):  # accelerate's wrapper, which takes no hooks
+            optimizer = optimizer.optimizer
+        require(
+            not isinstance(optimizer, torch.optim.LBFGS),
+            "LBFGS computes gradients and moves the weights many times within one step, so it cannot be projected.",
+        )
+        self.begin_task()
+        self._hooks = [
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
+            optimizer.register_state_dict_post_hook(self._save),
+            optimizer.register_load_state_dict_pre_hook(self._load),
+        ]
+
+    def begin_task(self) -> None:
+        self.method.before_task(self.model)
+        self.started = False
+        """Whether the task has had its first step. Until then the method may be watching the forward pass."""
+        self._on_gradient: list[Projector] = []
+        self._on_update: list[Projector] = []
+        self._held: list[nn.Parameter] = []
+        self._before: list[Tensor] = []
+
+    def remove(self) -> None:
+        self.method.release()
+        for hook in self._hooks:
+            hook.remove()
+
+    def _start(self, optimizer: Optimizer) -> None:
+        projectors = self.method.projectors(optimizer)
+        placed = {
+            operator: operator.to(weight.device, _working_dtype(weight))
+            for operator, weight in {projector.operator: projector.weight for projector in projectors}.items()
+        }
+        projectors = [replace(projector, operator=placed[projector.operator]) for projector in projectors]
+        self._on_gradient = [projector for projector in projectors if projector.moment == "gradient"]
+        self._on_update = [projector for projector in projectors if projector.moment == "update"]
+        self._held = self.method.held_parameters()
+        self.started = True
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # A closure computes the gradients inside the step, which would be too late. Run it now instead.
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+            args, kwargs = args[:1], {**kwargs, "closure": lambda: loss}
+
+        with torch.no_grad():
+            if not self.started:
+                self._start(optimizer)
+            # Optimisers skip a parameter with no gradient, momentum and weight decay included. Switching
+            # `requires_grad` off instead would leave DDP waiting for it.
+            for parameter in self._held:
+                parameter.grad = None
+            if active := [(p, p.weight.grad) for p in self._on_gradient if p.weight.grad is not None]:
+                grads = [grad for _, grad in active]
+                torch._foreach_copy_(grads, _project([projector for projector, _ in active], grads))
+            self._before = [projector.weight.clone() for projector in self._on_update]
+        return args, kwargs
+
+    @torch.no_grad()
+    def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if weights := [projector.weight for projector in self._on_update]:
+            updates = _project(self._on_update, list(torch._foreach_sub(weights, self._before)))
+            torch._foreach_copy_(weights, torch._foreach_add(self._before, updates))
+            self._before = []
+
+    def _save(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        state[_STATE_KEY] = self.method.state_dict()
+
+    def _load(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        if _STATE_KEY in state:
+            self.method.load_state_dict(state[_STATE_KEY])
+            self.begin_task()
+
+
+def _project(projectors: list[Projector], changes: list[Tensor]) -> list[Tensor]:
+    with exact_products(changes[0].device):
+        return project(projectors, [change.to(_working_dtype(change)) for change in changes])
+
+
+def _working_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)

@@ -1,0 +1,46 @@
+"""`NullSpaceTrainer` as `ContinualClassifier` runs it: the papers' warm-up, and nothing on standard output."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim.lr_scheduler import LambdaLR
+from tqdm.auto import tqdm
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerState
+
+from hf_nullspace.training.trainer import NullSpaceTrainer
+
+
+class TaskTrainer(NullSpaceTrainer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.remove_callback(PrinterCallback)
+        if self.pop_callback(ProgressCallback) and self.is_world_process_zero():
+            self.add_callback(_StepBar())
+
+    def create_scheduler(self, num_training_steps: int, *args: Any, **kwargs: Any) -> Any:
+        """Warm-up step i of W uses (i + 1) / W of the rate. The stock i / W would waste a task's first step."""
+        scheduler = super().create_scheduler(num_training_steps, *args, **kwargs)
+        warmup = self.args.get_warmup_steps(num_training_steps)
+        if isinstance(scheduler, LambdaLR):
+            factors = [_one_step_ahead(factor, warmup) for factor in scheduler.lr_lambdas]
+            self.lr_scheduler = LambdaLR(scheduler.optimizer, factors)
+        return self.lr_scheduler
+
+
+def _one_step_ahead(factor: Callable[[int], float], warmup: int) -> Callable[[int], float]:
+    return lambda step: factor(step + 1 if step < warmup else step)
+
+
+class _StepBar(TrainerCallback):
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        self.bar = tqdm(total=state.max_steps, desc="Training", unit="step", leave=False)
+
+    def on_step_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        self.bar.update()
+
+    def on_log(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        if "loss" in kwargs["logs"]:
+            self.bar.set_postfix(loss=f"{kwargs['logs']['loss']:.3g}", refresh=False)
+
+    def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        self.bar.close()

@@ -1,0 +1,121 @@
+"""`Trainer`, for one task under a method."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import Trainer
+from transformers.trainer_utils import TrainOutput
+
+from hf_nullspace.errors import require
+from hf_nullspace.methods import create_method
+from hf_nullspace.methods.base import Method
+from hf_nullspace.methods.probe import Probe, count_examples
+from hf_nullspace.runtime.distributed import own_share, world_size
+from hf_nullspace.runtime.stopwatch import Stopwatch
+from hf_nullspace.training.steps import ProjectedSteps
+
+_DIVERGED = "Training diverged: {} not finite. Lower the learning rate."
+
+
+class NullSpaceTrainer(Trainer):
+    """Trains one task with projected steps, then adds the task to the method's memory.
+
+    It takes `Trainer`'s arguments, and any model that returns its mean loss. Make a new trainer for each task, which
+    starts a new optimiser and schedule, and hand the method on:
+
+        first = NullSpaceTrainer(model, args, train_dataset=task_1, method="gpcns")
+        first.train()
+        NullSpaceTrainer(model, args, train_dataset=task_2, method=first.method).train()
+
+    Args:
+        method: A method's name, or the `method` of the previous task's trainer.
+        method_args: The settings of a method given by name.
+    """
+
+    loss_is_scaled_for_ga = False
+
+    def __init__(
+        self,
+        *args: Any,
+        method: str | Method = "gpcns",
+        method_args: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require(isinstance(method, str) or not method_args, "method_args go with a method's name, not with an object.")
+        self.method = create_method(method, method_args) if isinstance(method, str) else method
+        self.stopwatch = Stopwatch()
+        self._steps: ProjectedSteps | None = None
+        super().__init__(*args, **kwargs)
+        require(
+            not (self.is_deepspeed_enabled or self.is_fsdp_enabled),
+            "Projection needs each weight whole in every process, so it does not run under DeepSpeed or FSDP.",
+        )
+        # Several GPUs take one process each. `DataParallel` would hide its replicas from the method's hooks.
+        self.args._n_gpu = min(self.args.n_gpu, 1)
+        self._train_batch_size = self.args.train_batch_size
+
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        try:
+            with self.stopwatch.measure("train"):
+                output = super().train(*args, **kwargs)
+        finally:
+            if self._steps:
+                self._steps.remove()
+            self._steps = None
+        weights = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        require(torch.nn.utils.get_total_norm(weights, math.inf).isfinite(), _DIVERGED.format("the weights are"))
+        with self.stopwatch.measure("memory"):
+            self.method.end_task(Probe(self.model, self._sample_batches, self._probe_loss))
+        return output
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if self._steps:
+            self._steps.remove()
+        self._steps = ProjectedSteps(self.model, optimizer, self.method)
+        return optimizer
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        """The micro-batches of one step, and their mean size."""
+        batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
+        return batches, sum(map(count_examples, batches)) / max(len(batches), 1)
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        # A method may watch the first step through hooks, which a compiled graph would skip.
+        watched = self._steps and not self._steps.started and self.method.num_tasks
+        with torch.compiler.set_stance("force_eager") if watched else nullcontext():
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        model_loss = super().compute_loss
+        if return_outputs or not model.training:
+            return model_loss(model, inputs, return_outputs)
+        # Weighing a short micro-batch by its size makes accumulation equal to one large batch.
+        weight = count_examples(inputs) / num_items_in_batch if num_items_in_batch else 1
+        return self.method.loss(inputs, lambda batch: model_loss(model, batch)) * weight
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        require(math.isfinite(logs.get("loss", logs.get("train_loss", 0))), _DIVERGED.format("the loss is"))
+        super().log(logs, *args, **kwargs)
+
+    def _sample_batches(self, samples: int) -> Iterable[Any]:
+        """This process's share of a seeded sample of the training set, which is the same for any number of them."""
+        loader = self.get_train_dataloader()
+        dataset: Any = loader.dataset
+        size = self.args.train_batch_size
+        if isinstance(dataset, IterableDataset):
+            wanted = takewhile(lambda pair: pair[0] * size * world_size() < samples, enumerate(loader))
+            return (batch for _, batch in wanted)
+        order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(self.args.seed))
+        return DataLoader(dataset, size, sampler=own_share(order[:samples].tolist()), collate_fn=loader.collate_fn)
+
+    def _probe_loss(self, batch: Any) -> Tensor:
+        return self.compute_loss(self.model, self._prepare_inputs(batch))
