@@ -1,0 +1,1 @@
+"""`ContinualClassifier`, its settings and its saved format."""

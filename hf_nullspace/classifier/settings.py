@@ -1,0 +1,167 @@
+"""A classifier's settings: those of its model, and `TrainingArguments` with this package's defaults."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from accelerate.utils import parse_flag_from_env
+from transformers import TrainingArguments
+
+from hf_nullspace.errors import UsageError, first_line, require
+from hf_nullspace.models.adapter import TOWERS, NullSpaceAdapterConfig
+from hf_nullspace.runtime.precision import has_fast_bf16
+from hf_nullspace.settings import coerce, field_types
+
+LEARNING_DEFAULTS: dict[str, Any] = {
+    "min_crop_area": 0.9,
+    "learning_rate": 1e-3,
+    "num_train_epochs": 4.0,
+    "max_steps": -1,
+    "per_device_train_batch_size": 128,
+    "gradient_accumulation_steps": 1,
+    "dataloader_drop_last": False,
+    "lr_scheduler_type": "cosine",
+    "lr_scheduler_kwargs": None,
+    "warmup_steps": 30.0,
+    "optim": "adamw_torch_fused",
+    "optim_args": None,
+    "adam_beta1": 0.9,
+    "adam_beta2": 0.999,
+    "adam_epsilon": 1e-8,
+    "weight_decay": 0.0,
+    "max_grad_norm": 0.0,
+    "label_smoothing_factor": 0.0,
+    "seed": 32,
+    "data_seed": None,
+}
+"""The settings that decide what is learned, with the DMNSP paper's values. A saved model keeps these."""
+
+_LOOP_DEFAULTS: dict[str, Any] = {
+    "logging_steps": 10,
+    "logging_nan_inf_filter": False,
+    "ddp_find_unused_parameters": False,
+    "ddp_broadcast_buffers": False,
+}
+
+# `TrainingArguments` fields that can take one value only, and why.
+_FIXED: dict[str, tuple[Any, str]] = {
+    "save_strategy": ("no", "the model is saved after each task"),
+    "resume_from_checkpoint": (None, "a run resumes by itself after its last finished task"),
+    "enable_jit_checkpoint": (False, "the model is saved after each task"),
+    "eval_strategy": ("no", "the model is evaluated after each task"),
+    "eval_on_start": (False, "the model is evaluated after each task"),
+    "load_best_model_at_end": (False, "the model is evaluated after each task"),
+    "push_to_hub": (False, "runs do not upload; upload the model folder with `hf upload`"),
+    "remove_unused_columns": (False, "batches are built from the image cache"),
+    "dataloader_pin_memory": (False, "batches are built on the device"),
+    "train_sampling_strategy": ("random", "batches are built from the image cache"),
+    "deepspeed": (None, "projection needs each weight whole in every process"),
+    "fsdp": (None, "projection needs each weight whole in every process"),
+    "parallelism_config": (None, "projection needs each weight whole in every process"),
+}
+_AT_LEAST = {
+    **dict.fromkeys(["per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"], 1),
+    **dict.fromkeys(["learning_rate", "num_train_epochs", "weight_decay", "adam_epsilon", "seed", "data_seed"], 0),
+}
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """Fixed when a model starts."""
+
+    prompt: str = "a bad photo of a {}."
+    adapter_towers: list[str] = field(default_factory=lambda: list(TOWERS))
+    adapter_layers: list[int] | None = None
+    adapter_bottleneck: int = NullSpaceAdapterConfig.bottleneck
+    adapter_dropout: float = NullSpaceAdapterConfig.dropout
+
+    def __post_init__(self) -> None:
+        require("{}" in self.prompt, f"prompt={self.prompt!r} has no {{}} for the class name.")
+        self.adapter()
+
+    def adapter(self) -> NullSpaceAdapterConfig:
+        return NullSpaceAdapterConfig(
+            towers=self.adapter_towers,
+            layers=self.adapter_layers,
+            bottleneck=self.adapter_bottleneck,
+            dropout=self.adapter_dropout,
+        )
+
+
+def training_types() -> dict[str, Any]:
+    """The type of every training setting. Left at None, `bf16` and `torch_compile` suit themselves to the job."""
+    own = {"min_crop_area": float, "bf16": bool | None, "torch_compile": bool | None}
+    return field_types(TrainingArguments) | own
+
+
+def check_training(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Training settings with their proper types."""
+    values = coerce(values, training_types())
+    for key, value in values.items():
+        if key in _FIXED:
+            require(value == _FIXED[key][0], f"{key}={value!r} is not supported: {_FIXED[key][1]}.")
+        if key in _AT_LEAST and value is not None:
+            require(value >= _AT_LEAST[key], f"{key}={value} must be at least {_AT_LEAST[key]}.")
+    require(0 < values.get("min_crop_area", 1) <= 1, f"min_crop_area={values.get('min_crop_area')} is outside (0, 1].")
+    require(not (values.get("bf16") and values.get("fp16")), "bf16 and fp16 are both true; choose one.")
+    return values
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Where a classifier runs, and in which number format. Fixed when it is loaded."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    KEYS = ("use_cpu", "bf16", "fp16")
+
+    @classmethod
+    def choose(cls, settings: Mapping[str, Any]) -> "Hardware":
+        use_cpu = settings.get("use_cpu") or parse_flag_from_env("ACCELERATE_USE_CPU")
+        # Left to itself, accelerate would not see several processes on a machine that has only CPUs.
+        state = PartialState(cpu=use_cpu or not torch.accelerator.is_available())
+        device = torch.device("cpu") if use_cpu else state.device
+        bf16, fp16 = settings.get("bf16"), settings.get("fp16")
+        if bf16 is None and not fp16:
+            # `accelerate launch` says "no" when nothing was asked for, so only its other values are a choice.
+            launched = os.environ.get("ACCELERATE_MIXED_PRECISION")
+            fp16 = launched == "fp16" and fp16 is None
+            bf16 = launched == "bf16" or has_fast_bf16(device)
+        require(not fp16 or device.type != "cpu", "fp16 needs a GPU. On a CPU, use bf16 or leave both out.")
+        return cls(device, torch.float16 if fp16 else torch.bfloat16 if bf16 else torch.float32)
+
+    def as_settings(self) -> dict[str, bool]:
+        return {"bf16": self.dtype == torch.bfloat16, "fp16": self.dtype == torch.float16}
+
+    def repays_compiling(self, images: float) -> bool:
+        """Whether training on this many images, counting each epoch, is long enough to win the compile time back."""
+        return self.device.type == "cuda" and images >= 100_000
+
+
+def wants_compiling(settings: Mapping[str, Any], hardware: Hardware, num_images: int) -> bool:
+    if settings.get("torch_compile") is not None:
+        return settings["torch_compile"]
+    named = settings.get("torch_compile_backend") or settings.get("torch_compile_mode")
+    return bool(named) or hardware.repays_compiling(num_images * settings["num_train_epochs"])
+
+
+def training_arguments(settings: Mapping[str, Any], hardware: Hardware, task: int) -> TrainingArguments:
+    """The arguments for one task. Its randomness depends on the seed and the task's index, and on nothing else."""
+    values = _LOOP_DEFAULTS | {key: value for key, (value, _) in _FIXED.items()} | dict(settings)
+    # The layers are compiled one by one, where `Trainer` would compile the model whole and again for each task.
+    values = {key: value for key, value in values.items() if not key.startswith(("torch_compile", "min_crop_area"))}
+    for key in ("seed", "data_seed"):
+        if values[key] is not None:
+            values[key] = int(np.random.SeedSequence([values[key], task]).generate_state(1)[0] >> 1)
+    try:
+        arguments = TrainingArguments(**values | hardware.as_settings() | {"use_cpu": hardware.device.type == "cpu"})
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"Bad training settings: {first_line(error)}") from error
+    if hardware.dtype == torch.float32:
+        arguments.mixed_precision = "no"  # whatever the launcher's environment says
+    return arguments

@@ -1,0 +1,124 @@
+"""The data side of a run: its settings, and the checked sequence of tasks that they describe."""
+
+import logging
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from datasets import Dataset, DatasetDict, Features
+
+from hf_nullspace.data.columns import find_image_column, find_label_column, read_labels
+from hf_nullspace.data.sources import load_source
+from hf_nullspace.data.splits import hold_out, split_tasks
+from hf_nullspace.errors import require, unknown
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """docs/settings.md describes each."""
+
+    dataset_name: str = ""
+    dataset_revision: str | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    train_split: str | None = None
+    test_split: str | None = None
+    rename_classes: dict[str, str] | None = None
+    expected_classes: int | None = None
+    expected_train_images: int | None = None
+    expected_test_images: int | None = None
+    num_tasks: int = 10
+    initial_classes: int | None = None
+    class_order: int | list[int] | list[str] | None = None
+    max_classes: int | None = None
+    max_train_per_class: int | None = None
+    max_eval_per_class: int | None = None
+    validation_per_class: int | None = None
+    split_seed: int = 0
+
+    def __post_init__(self) -> None:
+        require(self.dataset_name, "The recipe has no dataset_name.")
+        require(0 <= self.split_seed < 2**32, f"split_seed={self.split_seed} must lie in [0, 2**32).")
+        held = self.validation_per_class
+        require(held is None or held >= 1, f"validation_per_class={held} must be at least 1.")
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    settings: DataSettings
+    """With the columns and splits that were found."""
+    tasks: list[DatasetDict]
+    """Each has a `train` and a `test` split. A label is a position in the class order."""
+    class_names: list[list[str]]
+    test_labels: list[np.ndarray]
+
+    @property
+    def test_sizes(self) -> list[int]:
+        return [len(labels) for labels in self.test_labels]
+
+
+def load_benchmark(settings: DataSettings, hints: Mapping[str, Any]) -> Benchmark:
+    def choice(key: str, available: Container[str]) -> str | None:
+        return getattr(settings, key) or (hints[key] if hints.get(key) in available else None)
+
+    def columns(features: Features) -> tuple[str, str]:
+        return (
+            find_image_column(features, choice("image_column", features)),
+            find_label_column(features, choice("label_column", features)),
+        )
+
+    dataset = load_source(settings.dataset_name, settings.dataset_revision, check=columns)
+    train_split = choice("train_split", dataset) or "train"
+    usual = [name for name in ("test", "validation", "valid", "val") if name in dataset and name != train_split]
+    test_split = choice("test_split", dataset) or next(iter(usual), None)
+    for key, name in {"train_split": train_split, "test_split": test_split}.items():
+        if name is not None and name not in dataset:
+            raise unknown(key, name, dataset)
+    require(train_split != test_split, f"train_split and test_split are both {train_split!r}.")
+    train, test = dataset[train_split], dataset.get(test_split)
+    image_column, label_column = columns(train.features)
+    _check_sizes(settings, train, test, label_column)
+
+    if settings.validation_per_class or test is None:
+        if not settings.validation_per_class:
+            logger.warning("The dataset has no test split, so a fifth of each class is held out for testing.")
+        splits = hold_out(train, label_column, settings.validation_per_class, settings.split_seed)
+    else:
+        splits = DatasetDict({"train": train, "test": test})
+    tasks = split_tasks(
+        splits.select_columns([image_column, label_column]),
+        settings.num_tasks,
+        initial_classes=settings.initial_classes,
+        class_order=settings.class_order,
+        max_classes=settings.max_classes,
+        max_train_per_class=settings.max_train_per_class,
+        max_eval_per_class=settings.max_eval_per_class,
+        label_column=label_column,
+        rename_classes=settings.rename_classes,
+        seed=settings.split_seed,
+    )
+
+    names = tasks[0]["train"].features[label_column].names
+    labels = [read_labels(task, label_column)[1] for task in tasks]
+    for split in splits:
+        absent = np.setdiff1d(np.arange(len(names)), np.concatenate([ids[split] for ids in labels]))
+        require(not len(absent), f"These classes have no {split} image: {[names[i] for i in absent[:10]]}.")
+    found = replace(
+        settings, image_column=image_column, label_column=label_column, train_split=train_split, test_split=test_split
+    )
+    class_names = [[names[i] for i in np.unique(ids["train"])] for ids in labels]
+    return Benchmark(found, tasks, class_names, [ids["test"] for ids in labels])
+
+
+def _check_sizes(settings: DataSettings, train: Dataset, test: Dataset | None, label_column: str) -> None:
+    sizes = {
+        "expected_classes": len(read_labels({"train": train}, label_column)[0]),
+        "expected_train_images": len(train),
+        "expected_test_images": len(test or ()),
+    }
+    for key, size in sizes.items():
+        expected = getattr(settings, key)
+        require(expected in (None, size), f"The recipe has {key}={expected}, but {settings.dataset_name} has {size}.")

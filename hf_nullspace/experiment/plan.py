@@ -1,0 +1,101 @@
+"""From a recipe to a run whose every setting is known and checked, before any long work."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hf_nullspace.catalog import DEFAULT_CHECKPOINT, DEFAULT_METHOD
+from hf_nullspace.classifier.settings import (
+    LEARNING_DEFAULTS,
+    Hardware,
+    ModelSettings,
+    check_training,
+    training_arguments,
+    training_types,
+    wants_compiling,
+)
+from hf_nullspace.errors import require
+from hf_nullspace.experiment.benchmark import Benchmark, DataSettings, load_benchmark
+from hf_nullspace.experiment.recipes import Recipe
+from hf_nullspace.experiment.results import holds_run, read_results
+from hf_nullspace.files import is_vacant
+from hf_nullspace.methods import create_method
+from hf_nullspace.models.checkpoint import Checkpoint
+from hf_nullspace.settings import coerce, field_types
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    model_name_or_path: str = DEFAULT_CHECKPOINT
+    model_revision: str | None = None
+    method: str = DEFAULT_METHOD
+    method_args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Plan:
+    output_dir: Path
+    benchmark: Benchmark
+    run: RunSettings
+    model: ModelSettings
+    training: dict[str, Any]
+    config: dict[str, Any]
+    """All of the above as one recipe."""
+
+
+def make_plan(recipe: Recipe) -> Plan:
+    """Check the cheap things first: the settings, the output folder, the model's config, and then the data."""
+    groups = (RunSettings, ModelSettings, DataSettings)
+    types = {key: kind for group in groups for key, kind in field_types(group).items()} | training_types()
+    values = coerce(recipe.values, types)
+    run, model, data = (group(**{k: values.pop(k) for k in field_types(group) if k in values}) for group in groups)
+    method_args = asdict(create_method(run.method, run.method_args).config)
+    training = LEARNING_DEFAULTS | check_training(values)
+    training["output_dir"] = training.get("output_dir") or f"runs/{recipe.name}"
+    hardware = Hardware.choose(training)
+    training_arguments(training, hardware, task=0)
+
+    output_dir = Path(training["output_dir"]).expanduser()
+    earlier = _earlier_config(output_dir)
+    # A resumed run stays on its commit of the model, wherever the branch has moved since.
+    pinned = earlier["model_revision"] if earlier.get("model_name_or_path") == run.model_name_or_path else None
+    checkpoint = Checkpoint.find(run.model_name_or_path, run.model_revision or pinned)
+    run = RunSettings(run.model_name_or_path, checkpoint.revision, run.method, method_args)
+    benchmark = load_benchmark(data, recipe.hints)
+    num_images = sum(len(task["train"]) for task in benchmark.tasks)
+    training["torch_compile"] = wants_compiling(training, hardware, num_images)
+
+    config = asdict(run) | asdict(model) | asdict(benchmark.settings) | training | hardware.as_settings()
+    config.pop("hub_token", None)
+    if earlier:
+        _require_same_run(earlier, config, output_dir)
+    return Plan(output_dir, benchmark, run, model, training, config)
+
+
+def _earlier_config(output_dir: Path) -> dict[str, Any]:
+    """The settings of the run that the folder holds, if it holds one."""
+    if is_vacant(output_dir):
+        return {}
+    require(
+        holds_run(output_dir),
+        f"The output_dir {output_dir} is neither empty nor an earlier run. Choose another; nothing in it was touched.",
+    )
+    return read_results(output_dir)["config"]
+
+
+def _require_same_run(earlier: dict[str, Any], config: dict[str, Any], output_dir: Path) -> None:
+    """Compare the settings that decide the result. Logging, compilation and the like may change."""
+    free = training_types().keys() - {*LEARNING_DEFAULTS, "bf16", "fp16"}
+    before, now = _flat(earlier), _flat(config)
+    changes = [
+        f"  {key}: {before.get(key)!r} before, {now.get(key)!r} now"
+        for key in before | now
+        if key not in free and before.get(key) != now.get(key)
+    ]
+    heading = f"{output_dir} holds a run with other settings. Choose another --output_dir, or delete that one."
+    require(not changes, "\n".join([heading, *changes]))
+
+
+def _flat(config: dict[str, Any]) -> dict[str, Any]:
+    method_args = {f"method_args.{key}": value for key, value in config["method_args"].items()}
+    return {key: value for key, value in config.items() if key != "method_args"} | method_args

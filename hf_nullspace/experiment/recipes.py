@@ -1,0 +1,104 @@
+"""Recipe files: finding them, following `extends`, and laying flags over them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hf_nullspace.errors import UsageError, require, unknown
+from hf_nullspace.files import shipped
+from hf_nullspace.settings import load_yaml
+
+_MAX_BYTES = 2**20
+
+# When the key on the left changes, the keys on the right no longer describe it.
+_TIED = {
+    "model_name_or_path": ("model_revision",),
+    "dataset_name": ("dataset_revision", "expected_classes", "expected_train_images", "expected_test_images"),
+    "method": ("method_args",),
+}
+_LAYOUT = ("image_column", "label_column", "train_split", "test_split")
+
+
+@dataclass
+class Recipe:
+    name: str
+    values: dict[str, Any] = field(default_factory=dict)
+    hints: dict[str, Any] = field(default_factory=dict)
+    """Column and split names given for a dataset that was then replaced. They hold if the new one has them."""
+
+    def override(self, values: Mapping[str, Any]) -> None:
+        """Lay `values` over the recipe. `method_args` merge key by key, and may be spelt `method_args.KEY`."""
+        for key, tied in _TIED.items():
+            if key in values and values[key] != self.values.get(key, values[key]):
+                for name in tied:
+                    self.values.pop(name, None)
+                if key == "dataset_name":
+                    self.hints |= {name: self.values.pop(name) for name in _LAYOUT if name in self.values}
+
+        for key, value in values.items():
+            require(isinstance(key, str), f"The setting {key!r} has a name that is not text.")
+            if key.startswith("method_args."):
+                key, value = "method_args", {key.removeprefix("method_args."): value}
+            if key == "method_args":
+                value = _parse(value, key) if isinstance(value, str) else value
+                require(isinstance(value, dict | None), f"method_args={value!r} must be a mapping of settings.")
+                value = self.values.get(key, {}) | (value or {})
+            self.values[key] = value
+
+
+def load_recipe(name_or_path: str, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """Read a YAML file or a shipped recipe, with all that it extends."""
+    path = _find(name_or_path, Path())
+    recipe = Recipe(name_or_path if name_or_path in shipped_recipes() else path.stem)
+    for layer in _layers(path, ()):
+        recipe.override(layer)
+    recipe.override(overrides or {})
+    recipe.values.pop("description", None)
+    return recipe
+
+
+def shipped_recipes() -> dict[str, Path]:
+    """Recipes by name. A file whose name starts with `_` is only there to be extended."""
+    root = shipped("recipes")
+    paths = sorted(path for path in root.rglob("*.yaml") if not path.name.startswith("_"))
+    return {path.relative_to(root).with_suffix("").as_posix(): path for path in paths}
+
+
+def describe_recipes() -> list[dict[str, str]]:
+    return [{"name": name, "description": _read(path)["description"]} for name, path in shipped_recipes().items()]
+
+
+def _find(name: str, beside: Path) -> Path:
+    root = shipped("recipes")
+    for path in (beside / Path(name).expanduser(), root / f"{name}.yaml", root / name):
+        if path.is_file():
+            return path
+    require(not name.endswith((".yaml", ".yml")), f"The recipe file {beside / name} does not exist.")
+    raise unknown("recipe", name, shipped_recipes())
+
+
+def _layers(path: Path, children: tuple[Path, ...]) -> list[dict[str, Any]]:
+    """The contents of a recipe's ancestors and then its own, in the order in which they apply."""
+    require(path.resolve() not in children, f"The recipe {path} extends itself.")
+    values = _read(path)
+    parents = values.pop("extends", None) or []
+    lineage = (*children, path.resolve())
+    names = parents if isinstance(parents, list) else [parents]
+    return [*(layer for name in names for layer in _layers(_find(str(name), path.parent), lineage)), values]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    require(path.stat().st_size <= _MAX_BYTES, f"{path} is over 1 MiB, which is too large for a recipe.")
+    values = _parse(path.read_bytes(), f"The recipe {path}")
+    require(isinstance(values, dict), f"The recipe {path} must hold lines of the form `key: value`.")
+    return values
+
+
+def _parse(source: str | bytes, what: str) -> Any:
+    try:
+        return load_yaml(source)
+    except yaml.YAMLError as error:
+        raise UsageError(f"{what} is not valid YAML: {error}") from error

@@ -1,0 +1,97 @@
+"""A run: for each task, learn, evaluate and save."""
+
+import logging
+from dataclasses import asdict
+from time import perf_counter
+from typing import Any
+
+from datasets import concatenate_datasets
+
+from hf_nullspace.catalog import method_info
+from hf_nullspace.classifier.classifier import ContinualClassifier
+from hf_nullspace.classifier.storage import holds_model
+from hf_nullspace.errors import require
+from hf_nullspace.experiment.evaluation import Evaluator
+from hf_nullspace.experiment.plan import Plan, make_plan
+from hf_nullspace.experiment.progress import RunProgress
+from hf_nullspace.experiment.recipes import Recipe
+from hf_nullspace.experiment.results import Results, peak_memory_bytes, read_results
+from hf_nullspace.metrics import step_accuracy
+from hf_nullspace.runtime.distributed import barrier, rank, world_size
+from hf_nullspace.runtime.stopwatch import Stopwatch
+
+logger = logging.getLogger(__name__)
+
+
+def run(recipe: Recipe) -> dict[str, Any]:
+    """Run a recipe, or what is left of it, and return the contents of its `results.json`."""
+    clock = perf_counter()
+    plan = make_plan(recipe)
+    benchmark, model_dir = plan.benchmark, plan.output_dir / "model"
+    num_tasks = len(benchmark.tasks)
+    # The tasks that each call of `learn` gets.
+    lessons = [range(num_tasks)] if method_info(plan.run.method).joint else [range(t, t + 1) for t in range(num_tasks)]
+
+    classifier, results = _start(plan)
+    done = len(classifier.tasks)
+    if done == len(lessons):
+        logger.info("The run in %s is already finished.", plan.output_dir)
+        return read_results(plan.output_dir)
+    if done:
+        before = read_results(plan.output_dir)["world_size"]
+        require(before == world_size(), f"{plan.output_dir} was started with {before} processes, not {world_size()}.")
+        logger.info("Resuming after task %d of %d.", done, num_tasks)
+    barrier()  # every process has read the folder before the first one writes to it
+
+    show = rank() == 0 and not plan.training.get("disable_tqdm")
+    evaluator = Evaluator(classifier, benchmark, show)
+    with RunProgress(plan, lessons[done:], resumed=results is not None, show=show) as progress:
+        if results is None:
+            stopwatch = Stopwatch()
+            with stopwatch.measure("eval"):
+                initial, zero_shot = evaluator.untrained()
+            progress.evaluated(num_tasks)
+            seconds = {**stopwatch.seconds, "total": perf_counter() - clock}
+            results = Results(plan.config, benchmark.class_names, benchmark.test_sizes, initial, zero_shot, seconds)
+            clock = perf_counter()
+            logger.info("Zero-shot accuracy on all %d classes: %.1f%%", len(evaluator.names), zero_shot)
+
+        for lesson in lessons[done:]:
+            data = concatenate_datasets([benchmark.tasks[task]["train"] for task in lesson])
+            report = classifier.learn(data, callbacks=[progress.for_lesson(lesson)])
+            stopwatch = Stopwatch(report.seconds)
+            with stopwatch.measure("eval"):
+                row = evaluator.after(lesson[-1])
+            progress.evaluated(lesson.stop + 1)
+            results.accuracy_matrix.append(row)
+            results.history.append(
+                asdict(report)
+                | {
+                    "seconds": {**stopwatch.seconds, "total": perf_counter() - clock},
+                    "stored_images": classifier.manifest.stored_images,
+                    "state_bytes": sum(tensor.nbytes for tensor in classifier.method.memory.values()),
+                    "peak_memory_bytes": peak_memory_bytes(classifier.hardware.device),
+                }
+            )
+            clock = perf_counter()
+            # The model goes second: it says how far the run has come, so it must never be ahead of the results.
+            content = results.write(plan.output_dir, classifier.hardware.device)
+            classifier.save_pretrained(model_dir)
+            accuracy = step_accuracy(row[: lesson.stop], benchmark.test_sizes)
+            logger.info(
+                "Task %d of %d: %.1f%% on %d classes", lesson.stop, num_tasks, accuracy, len(classifier.classes)
+            )
+    return content
+
+
+def _start(plan: Plan) -> tuple[ContinualClassifier, Results | None]:
+    model_dir = plan.output_dir / "model"
+    if not holds_model(model_dir):
+        return ContinualClassifier.from_base(**asdict(plan.run), **asdict(plan.model), **plan.training), None
+    classifier = ContinualClassifier.from_pretrained(model_dir, **plan.training)
+    results = Results.resumed(plan.output_dir, len(classifier.tasks))
+    require(
+        (results.tasks, results.test_sizes) == (plan.benchmark.class_names, plan.benchmark.test_sizes),
+        f"{plan.output_dir} holds a run on other data: the classes or test images of the dataset have changed.",
+    )
+    return classifier, results

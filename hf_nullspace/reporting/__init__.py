@@ -1,0 +1,1 @@
+"""Tables, from `results.json` alone."""

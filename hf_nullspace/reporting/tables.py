@@ -1,0 +1,40 @@
+"""Plain-text tables for the terminal."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+from hf_nullspace.metrics import step_accuracy
+
+_METRICS = {"last": "Last", "avg": "Avg", "forgetting": "Forgetting", "bwt": "BWT", "fwt": "FWT"}
+
+
+def format_table(rows: Sequence[Sequence[Any]], align: str = ">") -> str:
+    """Columns two spaces apart. The first is flush left, and the others follow `align`."""
+    cells = [[_cell(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(f"{cell:{align if i else '<'}{widths[i]}}" for i, cell in enumerate(row)).rstrip() for row in cells
+    )
+
+
+def closing_table(results: Mapping[str, Any]) -> str:
+    """A run's accuracy task by task, its metrics and its time."""
+    matrix, num_tasks = results["accuracy_matrix"], len(results["tasks"])
+    class_counts = list(accumulate(map(len, results["tasks"])))
+    rows: list[list[Any]] = [["After task", "Classes", "Accuracy", "First task", "Newest task"]]
+    # A run that learns all tasks at once has only the last row.
+    for task, row in enumerate(matrix, num_tasks - len(matrix)):
+        rows.append(
+            [task + 1, class_counts[task], step_accuracy(row[: task + 1], results["test_sizes"]), row[0], row[task]]
+        )
+    metrics = [
+        ["Method", *_METRICS.values(), "Zero-shot"],
+        [results["method"], *(results["metrics"][key] for key in _METRICS), results["zero_shot"]],
+    ]
+    time = "Seconds: {total:.0f} in all, {train:.0f} training, {eval:.0f} evaluating, {compile:.0f} compiling"
+    return "\n\n".join([format_table(rows), format_table(metrics), time.format(**results["seconds"])])
+
+
+def _cell(value: Any) -> str:
+    return "-" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
