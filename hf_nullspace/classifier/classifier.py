@@ -218,7 +218,8 @@ class ContinualClassifier:
     def logits(self, pixels_BHWC: Tensor, head: Head, progress: bool = False) -> Tensor:
         """The logits of decoded images, on the CPU."""
         device = self.hardware.device
-        size = self.settings.get("per_device_eval_batch_size", 8 if device.type == "cpu" else 256)
+        # On a CPU a few images at a time are fastest: their activations stay in cache.
+        size = self.settings.get("per_device_eval_batch_size", 4 if device.type == "cpu" else 256)
         self.encoder.eval()
         logits = torch.empty(len(pixels_BHWC), len(head.bias), device=device)
         starts = range(0, len(logits), size)

@@ -11,6 +11,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from hf_nullspace.models.packed_linear import PackedLinear, can_pack
+
 
 def speed_up(model: Any, device: torch.device, dtype: torch.dtype) -> None:
     """Change a CLIP or SigLIP model in place, for use under autocast to `dtype` with its own weights frozen."""
@@ -24,6 +26,19 @@ def speed_up(model: Any, device: torch.device, dtype: torch.dtype) -> None:
                 module.to(dtype)
     if device.type == "cpu" and dtype == torch.bfloat16:
         model.set_attn_implementation("nullspace_cpu")
+        if can_pack():
+            for tower in (vision, model.text_model):
+                _pack_layers(tower)
+
+
+def _pack_layers(tower: Any) -> None:
+    fuse_gelu = tower.config.hidden_act == "gelu_pytorch_tanh"
+    for layer in tower.encoder.layers:
+        for name in ("q_proj", "k_proj", "v_proj", "out_proj"):
+            setattr(layer.self_attn, name, PackedLinear(getattr(layer.self_attn, name)))
+        layer.mlp.fc1, layer.mlp.fc2 = PackedLinear(layer.mlp.fc1, fuse_gelu), PackedLinear(layer.mlp.fc2)
+        if fuse_gelu:
+            layer.mlp.activation_fn = nn.Identity()
 
 
 class ProbePooling(nn.Module):
