@@ -17,6 +17,11 @@ def shipped(name: str) -> Path:
     return package / name if (package / name).is_dir() else package.parent / name
 
 
+def is_path(name: str | os.PathLike[str]) -> bool:
+    """True for a name that cannot be a Hub id."""
+    return not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1
+
+
 def json_bytes(value: Any) -> bytes:
     return (json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode()
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import fields
-from functools import cache
 from typing import Any, TypeVar, get_type_hints
 
 import yaml
@@ -51,7 +50,6 @@ def dump_yaml(value: Any) -> str:
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
 
 
-@cache
 def field_types(dataclass_type: Any) -> dict[str, Any]:
     hints = get_type_hints(dataclass_type)
     return {field.name: hints[field.name] for field in fields(dataclass_type) if field.init}
@@ -66,7 +64,12 @@ def coerce(values: Mapping[str, Any], types: Mapping[str, Any], kind: str = "set
 
 
 def build(dataclass_type: type[T], values: Mapping[str, Any], kind: str = "setting") -> T:
-    return dataclass_type(**coerce(values, field_types(dataclass_type), kind))  # type: ignore[arg-type]
+    return dataclass_type(**coerce(values, field_types(dataclass_type), kind))
+
+
+def take(dataclass_type: type[T], values: dict[str, Any]) -> T:
+    """Build a dataclass from the keys of `values` that are its fields, and remove those keys."""
+    return dataclass_type(**{key: values.pop(key) for key in field_types(dataclass_type) if key in values})
 
 
 def _coerce(key: str, value: Any, annotation: Any) -> Any:

@@ -37,10 +37,10 @@ from hf_nullspace.errors import require
 from hf_nullspace.methods import create_method
 from hf_nullspace.models.checkpoint import Checkpoint, fingerprint
 from hf_nullspace.models.encoder import DualEncoder
-from hf_nullspace.models.text_head import Head, TaskModel, class_prompt, fixed_prompt_head
+from hf_nullspace.models.text_head import Head, TaskModel, class_prompt, extend_prompts, fixed_prompt_head
 from hf_nullspace.runtime.distributed import barrier, rank
 from hf_nullspace.runtime.stopwatch import Stopwatch
-from hf_nullspace.settings import coerce, field_types
+from hf_nullspace.settings import coerce, field_types, take
 from hf_nullspace.training.task_trainer import TaskTrainer
 
 logger = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ class ContinualClassifier:
             settings: `prompt`, `adapter_*`, `min_crop_area` and any `TrainingArguments` field (docs/settings.md).
         """
         settings = coerce(settings, field_types(ModelSettings) | training_types())
-        model_settings = ModelSettings(**{k: settings.pop(k) for k in field_types(ModelSettings) if k in settings})
+        model_settings = take(ModelSettings, settings)
         settings = LEARNING_DEFAULTS | check_training(settings)
         learner = create_method(method, method_args)
         hardware = Hardware.choose(settings)
@@ -106,6 +106,7 @@ class ContinualClassifier:
             method_args=asdict(learner.config),
             settings={key: settings[key] for key in kept},
             classes=[],
+            prompts=[],
             tasks=[],
         )
         encoder = DualEncoder(model, model_settings.adapter(), hardware.device, hardware.dtype, settings["seed"])
@@ -187,18 +188,20 @@ class ContinualClassifier:
         known = {class_key(name): name for name in self.classes}
         names = [known.get(class_key(name), name) for name in task.classes]
         added = [name for name in task.classes if class_key(name) not in known]
-        classes = self.classes + added
+        after = replace(
+            self.manifest, classes=self.classes + added, prompts=self._prompts_with(added), tasks=[*self.tasks, names]
+        )
 
         adapter, memory = self.encoder.adapter_state(), self.method.state_dict()
         try:
-            report = self._train(replace(task, classes=names), classes, settings, callbacks)
+            report = self._train(replace(task, classes=names), after, settings, callbacks)
             # An adapted text tower has moved the old classes' prompts too.
-            head = self._text_head(classes) if self.encoder.adapts_text else self.head_with(added)
+            head = self._text_head(after.prompts) if self.encoder.adapts_text else self.head_with(added)
         except BaseException:
             self.encoder.load_adapter_state(adapter)
             self.method.load_state_dict(memory)
             raise
-        self.head, self.manifest = head, replace(self.manifest, classes=classes, tasks=[*self.tasks, names])
+        self.head, self.manifest = head, after
         return report
 
     def predict(self, images: Iterable[ImageSource] | ImageSource, top_k: int = 5) -> list[list[dict[str, Any]]]:
@@ -230,19 +233,21 @@ class ContinualClassifier:
 
     def head_with(self, unseen: Sequence[str]) -> Head:
         """The head of the classes by id, followed by classes that were not learned, which are scored by their names."""
-        return Head.join([head for head in (self.head, self._text_head(unseen) if unseen else None) if head])
+        added = self._text_head(self._prompts_with(unseen)[-len(unseen) :]) if unseen else None
+        return Head.join([head for head in (self.head, added) if head])
 
     def _train(
-        self, task: TaskData, classes: list[str], settings: dict[str, Any], callbacks: Sequence[TrainerCallback]
+        self, task: TaskData, after: Manifest, settings: dict[str, Any], callbacks: Sequence[TrainerCallback]
     ) -> TaskReport:
         has_steps = settings["num_train_epochs"] > 0 or settings["max_steps"] > 0
-        if not (method_info(self.manifest.method).trains and has_steps and len(classes) > 1):
+        if not (method_info(self.manifest.method).trains and has_steps and len(after.classes) > 1):
             return TaskReport(task.classes, len(task.labels), steps=0, loss=None, seconds={}, method={})
 
-        candidates, labels = task.classes, task.labels
+        ids = {name: class_id for class_id, name in enumerate(after.classes)}
+        candidates, labels = [after.prompts[ids[name]] for name in task.classes], task.labels
         if len(candidates) == 1:
             logger.warning("A task of one class has no loss of its own, so it is trained against all classes so far.")
-            candidates, labels = classes, labels + classes.index(candidates[0])
+            candidates, labels = after.prompts, labels + ids[task.classes[0]]
 
         stopwatch, preprocessing = Stopwatch(), self.manifest.preprocessing
         with TemporaryDirectory() as scratch:
@@ -266,11 +271,15 @@ class ContinualClassifier:
         seconds, summary = dict(stopwatch.seconds), self.method.summary()
         return TaskReport(task.classes, len(labels), output.global_step, output.training_loss, seconds, summary)
 
-    def _text_head(self, names: Sequence[str]) -> Head:
-        return fixed_prompt_head(self.encoder, self._tokenize(names))
+    def _prompts_with(self, names: Sequence[str]) -> list[str]:
+        added = [class_prompt(self.manifest.prompt, name) for name in names]
+        return extend_prompts(self.manifest.prompts, added, self._tokenize)
 
-    def _tokenize(self, names: Sequence[str]) -> Tensor:
-        return self.encoder.tokenize(self._tokenizer, [class_prompt(self.manifest.prompt, name) for name in names])
+    def _text_head(self, prompts: list[str]) -> Head:
+        return fixed_prompt_head(self.encoder, self._tokenize(prompts))
+
+    def _tokenize(self, prompts: list[str]) -> Tensor:
+        return self.encoder.tokenize(self._tokenizer, prompts)
 
     @cached_property
     def _tokenizer(self) -> Any:

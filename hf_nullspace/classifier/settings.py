@@ -10,6 +10,7 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
+from transformers.integrations import get_reporting_integration_callbacks
 
 from hf_nullspace.errors import UsageError, first_line, require
 from hf_nullspace.models.adapter import TOWERS, NullSpaceAdapterConfig
@@ -158,8 +159,10 @@ def training_arguments(settings: Mapping[str, Any], hardware: Hardware, task: in
     for key in ("seed", "data_seed"):
         if values[key] is not None:
             values[key] = int(np.random.SeedSequence([values[key], task]).generate_state(1)[0] >> 1)
+    values |= hardware.as_settings() | {"use_cpu": hardware.device.type == "cpu"}
     try:
-        arguments = TrainingArguments(**values | hardware.as_settings() | {"use_cpu": hardware.device.type == "cpu"})
+        arguments = TrainingArguments(**values)
+        get_reporting_integration_callbacks(arguments.report_to)
     except (ValueError, TypeError) as error:
         raise UsageError(f"Bad training settings: {first_line(error)}") from error
     if hardware.dtype == torch.float32:

@@ -35,6 +35,8 @@ class Manifest:
     settings: dict[str, Any]
     classes: list[str]
     """Names by id. An id never changes."""
+    prompts: list[str]
+    """The text that stands for each class."""
     tasks: list[list[str]]
     stored_images: int = 0
 
@@ -87,6 +89,8 @@ def read_model(folder: Path) -> SavedModel:
         intact = hashlib.sha256(content).hexdigest() == digests.get(file)
         require(intact, f"{folder / file} is damaged: it is not the file that was saved with this model.")
         tensors[part] = safetensors.torch.load(content)
+    counts = len(manifest.classes), len(manifest.prompts), len(tensors["head"].get("bias", ()))
+    require(len(set(counts)) == 1, "{} is damaged: {} classes, {} prompts and {} head rows.".format(folder, *counts))
     return SavedModel(manifest, adapter_config, **tensors)
 
 

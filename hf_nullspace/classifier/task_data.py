@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from hf_nullspace.data.images import ImageSource
 from hf_nullspace.data.sources import load_source
 from hf_nullspace.errors import require
 
-Data = str | os.PathLike[str] | Dataset | Mapping[str, Dataset]
+Data: TypeAlias = str | os.PathLike[str] | Dataset | Mapping[str, Dataset]
 
 
 @dataclass(frozen=True)

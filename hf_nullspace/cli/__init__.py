@@ -77,8 +77,10 @@ def _train(words: list[str]) -> None:
     with redirect_stdout(sys.stderr):  # standard output is for results, whatever a library prints
         from hf_nullspace.experiment.run import run
         from hf_nullspace.runtime import distributed
+        from hf_nullspace.runtime.threads import undo_launcher_thread_limit
 
         _log_to_stderr()
+        undo_launcher_thread_limit()
         results = run(recipe)
         is_main = distributed.rank() == 0
         distributed.shut_down()

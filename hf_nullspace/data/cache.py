@@ -78,7 +78,7 @@ def _decode_small(sources: Sequence[ImageSource], preprocessing: Preprocessing, 
             image = np.asarray(open_rgb(source))
         except UNREADABLE:
             return None
-        if pixels is None and math.prod(image.shape[:2]) < math.prod(preprocessing.size):
+        if pixels is None and np.less(image.shape[:2], preprocessing.size).all():
             pixels = _allocate((len(sources), *image.shape))
         if pixels is None or image.shape != pixels.shape[1:]:
             return None

@@ -21,7 +21,7 @@ def open_rgb(source: ImageSource | None) -> Image.Image:
         raise ValueError("the row has no image")
     if isinstance(source, Image.Image):
         return _as_rgb(source)
-    file = source
+    file: Any = source
     if isinstance(file, Mapping):
         file = BytesIO(file["bytes"]) if file["bytes"] is not None else file["path"]
     with Image.open(file) as image:
@@ -35,8 +35,10 @@ def describe(source: ImageSource | None, index: int) -> str:
 
 def _as_rgb(original: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(original)
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode.startswith("I"):  # Pillow reads 16-bit grey as I;16 or, from some formats, as I
+        levels = np.asarray(image)
+        shift = 8 if image.mode != "I" or levels.max() > 255 else 0
+        image = Image.fromarray((levels >> shift).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -66,8 +66,8 @@ class Preprocessing:
             with exact_products(device):
                 # Pillow's order of passes, and its rounding to whole grey levels after each.
                 pixels = pixels @ self._filter(left, right, width, self.size[1]).mT[:, None]
-                pixels = self._filter(top, bottom, height, self.size[0])[:, None] @ pixels.round_().clamp_(0, 255)
-            pixels.round_().clamp_(0, 255)
+                pixels = self._filter(top, bottom, height, self.size[0])[:, None] @ _round_(pixels)
+            _round_(pixels)
         mean, std = (_constant([self.mean, self.std], device) * 255)[..., None, None]
         return pixels.sub_(mean).div_(std)
 
@@ -112,6 +112,10 @@ def _random_boxes(within_14: Tensor, count: int, min_area: float) -> Tensor:
     extent_B2 = shapes.take_along_dim(first_B[:, None, None], 1)[:, 0]
     corner_B2 = corner_12 + torch.rand_like(extent_B2) * (extent_12 - extent_B2)
     return torch.cat([corner_B2, corner_B2 + extent_B2], 1)
+
+
+def _round_(pixels: Tensor) -> Tensor:
+    return pixels.add_(0.5).floor_().clamp_(0, 255)
 
 
 def _constant(values: list[Any], device: torch.device) -> Tensor:

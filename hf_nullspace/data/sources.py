@@ -14,6 +14,7 @@ from huggingface_hub.errors import HFValidationError
 
 from hf_nullspace.data.folders import load_class_folders
 from hf_nullspace.errors import UsageError, first_line
+from hf_nullspace.files import is_path
 
 
 def load_source(
@@ -31,9 +32,10 @@ def load_source(
         return load_digits()
     if path.exists():
         raise UsageError(f"The dataset {str(name)!r} is a file. Name a folder or a Hub id.")
-    if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
+    # A mistyped `photos/january` must not fetch a stranger's dataset of that name.
+    if is_path(name) or (path.parent.name and path.parent.is_dir()):
         raise UsageError(f"The dataset folder {str(name)!r} does not exist.")
-    return _load_with_datasets(name, revision, check)
+    return _load_with_datasets(str(name), revision, check)
 
 
 def load_digits() -> DatasetDict:

@@ -14,14 +14,14 @@ from hf_nullspace.classifier.settings import (
     training_types,
     wants_compiling,
 )
-from hf_nullspace.errors import require
+from hf_nullspace.errors import UsageError, require
 from hf_nullspace.experiment.benchmark import Benchmark, DataSettings, load_benchmark
 from hf_nullspace.experiment.recipes import Recipe
 from hf_nullspace.experiment.results import holds_run, read_results
 from hf_nullspace.files import is_vacant
 from hf_nullspace.methods import create_method
 from hf_nullspace.models.checkpoint import Checkpoint
-from hf_nullspace.settings import coerce, field_types
+from hf_nullspace.settings import coerce, field_types, take
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def make_plan(recipe: Recipe) -> Plan:
     groups = (RunSettings, ModelSettings, DataSettings)
     types = {key: kind for group in groups for key, kind in field_types(group).items()} | training_types()
     values = coerce(recipe.values, types)
-    run, model, data = (group(**{k: values.pop(k) for k in field_types(group) if k in values}) for group in groups)
+    run, model, data = take(RunSettings, values), take(ModelSettings, values), take(DataSettings, values)
     method_args = asdict(create_method(run.method, run.method_args).config)
     training = LEARNING_DEFAULTS | check_training(values)
     training["output_dir"] = training.get("output_dir") or f"runs/{recipe.name}"
@@ -69,6 +69,10 @@ def make_plan(recipe: Recipe) -> Plan:
     config.pop("hub_token", None)
     if earlier:
         _require_same_run(earlier, config, output_dir)
+    try:
+        output_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot create the output_dir: {error}") from error
     return Plan(output_dir, benchmark, run, model, training, config)
 
 

@@ -9,7 +9,7 @@ h on beside its own output, and the layer's code stays as it is.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from peft import PeftConfig, PeftType
@@ -120,7 +120,7 @@ class AdaptedMLP(_Wrapper):
         output = self.base_layer(normalized)
         for name in () if self.disable_adapters else self.active_adapters:
             if name in self.nullspace_down:
-                down = self.nullspace_down[name]
+                down: Any = self.nullspace_down[name]
                 units = self.nullspace_dropout[name](down(self._cast_input_dtype(hidden, down.weight.dtype)).relu())
                 output = torch.add(output, self.nullspace_up[name](units), alpha=self.scale[name]).to(output.dtype)
         return output
@@ -129,9 +129,9 @@ class AdaptedMLP(_Wrapper):
 class _Tuner(BaseTuner):
     prefix = "nullspace_"
     tuner_layer_cls = _Wrapper
-    target_module_mapping: ClassVar[dict[str, list[str]]] = {}
+    target_module_mapping = {}  # noqa: RUF012
 
-    def _prepare_adapter_config(self, peft_config: NullSpaceAdapterConfig, model_config: dict[str, Any]) -> PeftConfig:
+    def _prepare_adapter_config(self, peft_config: Any, model_config: dict[str, Any]) -> PeftConfig:
         for tower in peft_config.towers:
             if depth := model_config.get(f"{tower}_config", {}).get("num_hidden_layers"):
                 missing = [layer for layer in peft_config.layers or [] if not 0 <= layer < depth]
@@ -142,7 +142,7 @@ class _Tuner(BaseTuner):
 
     def _create_and_replace(
         self,
-        peft_config: NullSpaceAdapterConfig,
+        peft_config: Any,
         adapter_name: str,
         target: nn.Module,
         target_name: str,

@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoTokenize
 from transformers.utils import logging
 
 from hf_nullspace.errors import UsageError, first_line, require
+from hf_nullspace.files import is_path
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,7 @@ class Checkpoint:
             require((path / "config.json").is_file(), f"The model folder {name!r} has no config.json.")
             checkpoint = cls(str(path.resolve()), None)
         else:
-            is_path = name.startswith((".", "/", "~")) or name.count("/") > 1
-            require(not is_path, f"The model folder {name!r} does not exist.")
+            require(not is_path(name_or_path), f"The model folder {name!r} does not exist.")
             with _loading(name):
                 checkpoint = cls(name, HfApi().resolve_revision(name, revision=revision).resolved)
         model_type = checkpoint._load(AutoConfig).model_type

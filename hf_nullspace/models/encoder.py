@@ -27,7 +27,7 @@ class DualEncoder(nn.Module):
         speed_up(model, device, dtype)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            self.peft_model = get_peft_model(model, adapter)
+            self.peft_model = get_peft_model(model, replace(adapter, base_model_name_or_path=None))
         self.is_compiled = False
         self.adapter_config, self.device, self.dtype = adapter, device, dtype
         self.to(device).eval()

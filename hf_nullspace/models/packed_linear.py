@@ -19,7 +19,7 @@ def can_pack() -> bool:
 
 
 class PackedLinear(nn.Module):
-    """`linear`, followed by the tanh form of GELU if `gelu` is set; without gradients, that is fused into the product."""
+    """`linear`, followed by the tanh form of GELU if `gelu` is set. Without gradients, the two are fused."""
 
     def __init__(self, linear: nn.Linear, gelu: bool = False) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class PackedLinear(nn.Module):
         if transposed not in self._packed:
             weight = self.weight.mT.contiguous() if transposed else self.weight
             self._packed[transposed] = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-        activation = ("gelu", [], "tanh") if gelu else ("none", [], "")
+        activation: tuple[Any, ...] = ("gelu", [], "tanh") if gelu else ("none", [], "")
         bias = None if transposed else self.bias
         return torch.ops.mkldnn._linear_pointwise(inputs, self._packed[transposed], bias, *activation)
 

@@ -24,6 +24,8 @@ def speed_up(model: Any, device: torch.device, dtype: torch.dtype) -> None:
         for module in part.modules():
             if isinstance(module, nn.Linear | nn.Conv2d):
                 module.to(dtype)
+    # Otherwise SigLIP's tokens come out transposed in memory, and stay so through every layer.
+    vision.embeddings.patch_embedding.to(memory_format=torch.channels_last)
     if device.type == "cpu" and dtype == torch.bfloat16:
         model.set_attn_implementation("nullspace_cpu")
         if can_pack():

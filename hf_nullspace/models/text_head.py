@@ -1,6 +1,7 @@
 """Classifying images by their similarity to the prompts of the classes."""
 
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,20 @@ class Head(NamedTuple):
 def class_prompt(template: str, name: str) -> str:
     """Put a name into the template, as words: `001.Black_footed_Albatross` becomes `Black footed Albatross`."""
     return template.replace("{}", re.sub(r"^\d+\.(?=\D)", "", name).replace("_", " ").strip())
+
+
+def extend_prompts(prompts: list[str], added: list[str], tokenize: Callable[[list[str]], Tensor]) -> list[str]:
+    """Append prompts, and put its class's id in front of any whose tokens an earlier class has too.
+
+    Names that differ only in characters that the tokenizer drops, or only past its length, would otherwise get the
+    same score on every image, and no training could tell them apart.
+    """
+    extended, seen = [*prompts, *added], set()
+    for class_id, tokens in enumerate(map(tuple, tokenize(extended).tolist())):
+        if tokens in seen and class_id >= len(prompts):
+            extended[class_id] = f"{class_id} {extended[class_id]}"
+        seen.add(tokens)
+    return extended
 
 
 def prompt_head(encoder: DualEncoder, input_ids_CT: Tensor) -> Head:

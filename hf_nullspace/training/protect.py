@@ -8,7 +8,7 @@ from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hf_nullspace.methods import create_method
+from hf_nullspace.methods import create_training_method
 from hf_nullspace.methods.base import Method
 from hf_nullspace.methods.probe import Probe
 from hf_nullspace.training.steps import ProjectedSteps
@@ -33,9 +33,11 @@ class Protection:
         """
         batches = list(batches) if isinstance(batches, Iterator) else batches
         self.method.before_task(self._model)  # layers may have been added or frozen since
-        with getattr(self._wrapped, "no_sync", nullcontext)():
-            self.method.end_task(Probe(self._model, lambda samples: batches, loss_fn))
-        self._steps.begin_task()
+        try:
+            with getattr(self._wrapped, "no_sync", nullcontext)():
+                self.method.end_task(Probe(self._model, lambda samples: batches, loss_fn))
+        finally:
+            self._steps.begin_task()
 
     def attach(self, optimizer: Optimizer) -> None:
         """Move the projection to a new optimiser, such as a fresh one for the next task."""
@@ -65,4 +67,4 @@ def protect(model: nn.Module, optimizer: Optimizer, method: str = "gpcns", **met
         method: A name from `hf-nullspace list methods`.
         method_args: The method's settings.
     """
-    return Protection(model, optimizer, create_method(method, method_args))
+    return Protection(model, optimizer, create_training_method(method, method_args))

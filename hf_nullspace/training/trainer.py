@@ -13,7 +13,7 @@ from transformers import Trainer
 from transformers.trainer_utils import TrainOutput
 
 from hf_nullspace.errors import require
-from hf_nullspace.methods import create_method
+from hf_nullspace.methods import create_training_method
 from hf_nullspace.methods.base import Method
 from hf_nullspace.methods.probe import Probe, count_examples
 from hf_nullspace.runtime.distributed import own_share, world_size
@@ -39,6 +39,7 @@ class NullSpaceTrainer(Trainer):
     """
 
     loss_is_scaled_for_ga = False
+    model: nn.Module
 
     def __init__(
         self,
@@ -48,7 +49,7 @@ class NullSpaceTrainer(Trainer):
         **kwargs: Any,
     ) -> None:
         require(isinstance(method, str) or not method_args, "method_args go with a method's name, not with an object.")
-        self.method = create_method(method, method_args) if isinstance(method, str) else method
+        self.method = create_training_method(method, method_args) if isinstance(method, str) else method
         self.stopwatch = Stopwatch()
         self._steps: ProjectedSteps | None = None
         super().__init__(*args, **kwargs)
@@ -95,7 +96,7 @@ class NullSpaceTrainer(Trainer):
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        model_loss = super().compute_loss
+        model_loss: Any = super().compute_loss
         if return_outputs or not model.training:
             return model_loss(model, inputs, return_outputs)
         # Weighing a short micro-batch by its size makes accumulation equal to one large batch.
