@@ -1,0 +1,46 @@
+import os
+
+# The suite runs on the CPU, where results repeat bit for bit.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["ACCELERATE_USE_CPU"] = "true"
+
+import pytest
+from accelerate.state import AcceleratorState, GradientState
+
+from tests.support import FAMILIES, colour_tasks, colours, save_tiny_checkpoint
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate_state():
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    return {family: save_tiny_checkpoint(family, tmp_path_factory.mktemp(family)) for family in FAMILIES}
+
+
+@pytest.fixture(params=FAMILIES)
+def checkpoint(request, checkpoints):
+    return checkpoints[request.param]
+
+
+@pytest.fixture(scope="session")
+def clip(checkpoints):
+    return checkpoints["clip"]
+
+
+@pytest.fixture(scope="session")
+def tasks():
+    return colour_tasks()
+
+
+@pytest.fixture(scope="session")
+def colours_on_disk(tmp_path_factory):
+    """A local copy of a Hub dataset."""
+    folder = tmp_path_factory.mktemp("colours")
+    for name, split in colours(test=5).items():
+        split.to_parquet(folder / "data" / f"{name}-00000-of-00001.parquet")
+    return str(folder)

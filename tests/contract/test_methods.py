@@ -1,0 +1,116 @@
+"""What every method in the catalog must do, on each kind of backbone. Adding a method there enrols it here."""
+
+import json
+from dataclasses import asdict
+from functools import cache
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from hf_nullspace import ContinualClassifier
+from hf_nullspace.catalog import METHODS
+from hf_nullspace.methods import create_method
+from tests.contract.worker import EXACT
+from tests.support import FAMILIES, assert_identical, launch_two, python, start, state_of
+
+every_method = pytest.mark.parametrize("method", METHODS)
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@pytest.fixture(scope="module")
+def unbroken(checkpoints, tasks):
+    @cache
+    def learn(method, family, **settings):
+        classifier = start(checkpoints[family], method, **settings)
+        for task in tasks:
+            classifier.learn(task)
+        return classifier
+
+    return learn
+
+
+@pytest.fixture(scope="module")
+def one_process_per_task(checkpoints, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("processes")
+    for task in range(3):
+        python("-m", "tests.contract.worker", "one_task", folder, json.dumps(checkpoints), task)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def two_ranks(checkpoints, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    launch_two("-m", "tests.contract.worker", "all_tasks", folder, json.dumps(checkpoints))
+    return folder
+
+
+@every_method
+def test_its_settings_survive_json(method):
+    config = create_method(method).config
+    assert create_method(method, json.loads(json.dumps(asdict(config)))).config == config
+
+
+@every_method
+@every_family
+def test_it_learns_and_frozen_weights_stay_frozen(method, family, checkpoints, tasks):
+    classifier = start(checkpoints[family], method, num_train_epochs=10)
+    frozen = {name: p.clone() for name, p in classifier.encoder.named_parameters() if "nullspace" not in name}
+    for task in tasks[:2]:
+        before = classifier.encoder.adapter_state()
+        classifier.learn(task)
+        if not METHODS[method].trains:
+            assert_identical(classifier.encoder.adapter_state(), before)
+            continue
+        truth = task["test"].features["label"].int2str(task["test"]["label"][:])
+        predictions = classifier.predict(task["test"]["image"])
+        assert [next(p["label"] for p in row if p["label"] in truth) for row in predictions] == truth
+    assert_identical({name: classifier.encoder.get_parameter(name) for name in frozen}, frozen)
+
+
+@every_method
+@every_family
+def test_a_save_and_a_new_process_between_tasks_change_nothing(method, family, unbroken, one_process_per_task, tasks):
+    expected = unbroken(method, family)
+    resumed = ContinualClassifier.from_pretrained(one_process_per_task / f"{method}-{family}")
+    assert resumed.manifest == expected.manifest
+    assert_identical(state_of(resumed), state_of(expected))
+    assert resumed.predict(tasks[0]["test"]["image"]) == expected.predict(tasks[0]["test"]["image"])
+
+
+@pytest.mark.parametrize("method", [name for name, info in METHODS.items() if info.trains])
+def test_another_seed_gives_another_result(method, unbroken):
+    assert not torch.equal(unbroken(method, "clip").head.weight, unbroken(method, "clip", seed=1).head.weight)
+
+
+@every_method
+@every_family
+def test_two_processes_end_with_identical_weights(method, family, two_ranks):
+    first, second = (load_file(two_ranks / f"{method}-{family}-default-{rank}") for rank in (0, 1))
+    assert first["world_size"] == 2
+    assert_identical(first, second)
+
+
+@every_method
+@every_family
+def test_two_processes_match_one_with_the_same_global_batch(method, family, two_ranks, unbroken):
+    shared = load_file(two_ranks / f"{method}-{family}-exact-0")
+    alone = unbroken(method, family, **EXACT).encoder.adapter_state()
+    torch.testing.assert_close({name: shared[name] for name in alone}, alone, atol=1e-3, rtol=0)
+
+
+def test_protect_keeps_two_processes_identical_and_projected(two_ranks):
+    first, second = (load_file(two_ranks / f"protect-{rank}") for rank in (0, 1))
+    assert first["world_size"] == 2
+    assert_identical(first, second)
+    assert (first["change"] @ first["basis"]).norm() < 1e-5 * first["change"].norm()
+
+
+@every_method
+@every_family
+def test_a_prediction_does_not_depend_on_its_batch(method, family, unbroken, tasks):
+    classifier, images = unbroken(method, family), [image for task in tasks for image in task["test"]["image"][:2]]
+    images[1] = images[1].resize((50, 70))
+    together = classifier.predict(images, top_k=1)
+    alone = [classifier.predict([image], top_k=1)[0] for image in images]
+    assert [row[0] for row in alone] == [pytest.approx(row[0], abs=0.01) for row in together]

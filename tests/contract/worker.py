@@ -1,0 +1,61 @@
+"""The other process of the contract tests. One start serves every method, since starting takes the time."""
+
+import json
+import sys
+from itertools import product
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from safetensors.torch import save_file
+
+from hf_nullspace import ContinualClassifier, protect
+from hf_nullspace.catalog import METHODS
+from hf_nullspace.runtime.distributed import rank, shut_down, world_size
+from tests.support import colour_tasks, start, state_of
+
+EXACT = {"bf16": False, "adapter_dropout": 0, "min_crop_area": 1, "learning_rate": 1e-3}
+
+
+def one_task(folder, checkpoints, task):
+    data = colour_tasks()[int(task)]
+    for method, (family, checkpoint) in product(METHODS, checkpoints.items()):
+        model = folder / f"{method}-{family}"
+        classifier = ContinualClassifier.from_pretrained(model) if int(task) else start(checkpoint, method)
+        classifier.learn(data)
+        classifier.save_pretrained(model)
+
+
+def all_tasks(folder, checkpoints):
+    def save(name, tensors):
+        tensors = {key: tensor.detach().contiguous() for key, tensor in tensors.items()}
+        save_file(tensors | {"world_size": torch.tensor(world_size())}, folder / f"{name}-{rank()}")
+
+    tasks, variants = colour_tasks(), {"default": {}, "exact": EXACT}
+    for method, (family, checkpoint), (variant, settings) in product(METHODS, checkpoints.items(), variants.items()):
+        classifier = start(checkpoint, method, per_device_train_batch_size=4, **settings)
+        for task in tasks:
+            classifier.learn(task)
+        save(f"{method}-{family}-{variant}", state_of(classifier))
+    save("protect", plain_loop())
+
+
+def plain_loop():
+    accelerator, layer = Accelerator(cpu=True), torch.nn.Linear(20, 3)
+    model, optimizer = accelerator.prepare(layer, torch.optim.AdamW(layer.parameters(), lr=0.1))
+    handle = protect(model, optimizer)
+    torch.manual_seed(rank())
+    for _ in range(2):
+        before, operators = layer.weight.detach().clone(), handle.method.operators()
+        for batch in torch.randn(3, 4, 20):
+            accelerator.backward(model(batch).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+        handle.end_task([batch], lambda batch: model(batch).square().mean())
+    return {"change": (layer.weight - before).double(), "basis": operators[""].basis_IK, **handle.state_dict()}
+
+
+if __name__ == "__main__":
+    job, folder, checkpoints, *rest = sys.argv[1:]
+    {"one_task": one_task, "all_tasks": all_tasks}[job](Path(folder), json.loads(checkpoints), *rest)
+    shut_down()

@@ -1,0 +1,43 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from hf_nullspace.subspace.projector import Dense, Projector, Thin, project
+
+
+def orthonormal(size, rank):
+    return torch.linalg.qr(torch.randn(size, rank, dtype=torch.float64)).Q
+
+
+@pytest.mark.parametrize("rank", range(1, 13))
+def test_thin_and_dense_forms_agree_and_contract(rank):
+    torch.manual_seed(rank)
+    S, strength, G = orthonormal(12, rank), torch.rand(rank).double(), torch.randn(5, 12).double()
+    thin = Thin(S, strength)
+    expected = G @ (torch.eye(12) - S @ torch.diag(strength) @ S.T)
+
+    assert_close(thin(G), expected)
+    assert_close(thin.cheapest()(G), expected)
+    assert isinstance(thin.cheapest(), Thin if rank < 6 else Dense)
+    assert_close(thin(G) @ S, G @ S * (1 - strength))
+    assert thin(G).norm() <= G.norm()
+    assert (G * thin(G)).sum() >= 0
+
+
+def test_a_full_basis_gives_an_exact_zero():
+    operator = Thin(orthonormal(6, 6), torch.ones(6).double()).cheapest()
+    assert not operator(torch.randn(3, 6).double()).any()
+
+
+def test_sides_scales_and_kernels_in_one_call():
+    torch.manual_seed(0)
+    M, N = torch.randn(12, 12), torch.randn(4, 4)
+    shared = Dense(M)
+    changes = [torch.randn(4, 12), torch.randn(12, 4), torch.randn(12, 4), torch.randn(5, 3, 2, 2)]
+    settings = [(shared, "input", 2), (Dense(N), "input", 1), (shared, "output", 3), (shared, "input", 1)]
+    projectors = [
+        Projector(G, P, "gradient", side, scale) for G, (P, side, scale) in zip(changes, settings, strict=True)
+    ]
+
+    expected = [2 * changes[0] @ M, changes[1] @ N, 3 * M.T @ changes[2], (changes[3].view(5, 12) @ M).view(5, 3, 2, 2)]
+    assert_close(project(projectors, changes), expected)

@@ -1,0 +1,141 @@
+"""Tiny random checkpoints, small datasets and subprocess helpers."""
+
+import os
+import socket
+import string
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from datasets import ClassLabel, Dataset, DatasetDict, Features, Image
+from PIL import Image as PILImage
+from tokenizers import Tokenizer, models, processors
+from transformers import (
+    CLIPConfig,
+    CLIPImageProcessorPil,
+    CLIPModel,
+    PreTrainedTokenizerFast,
+    SiglipConfig,
+    SiglipImageProcessorPil,
+    SiglipModel,
+)
+
+from hf_nullspace import ContinualClassifier, split_tasks
+
+ROOT = Path(__file__).parent.parent
+CIFAR100 = Path(os.environ.get("HF_NULLSPACE_CIFAR100", ROOT.parent / "shared/data/cifar100"))
+SIGLIP = "google/siglip-base-patch16-224"
+FAMILIES = ["clip", "siglip"]
+COLOURS = {
+    "red": (220, 30, 30),
+    "green": (30, 200, 30),
+    "blue": (30, 30, 220),
+    "yellow": (220, 220, 30),
+    "black": (20, 20, 20),
+    "white": (235, 235, 235),
+}
+QUICK = {
+    "per_device_train_batch_size": 8,
+    "num_train_epochs": 2,
+    "warmup_steps": 0.2,
+    "learning_rate": 1e-2,
+    "adapter_bottleneck": 8,
+    "disable_tqdm": True,
+}
+
+needs_cifar = pytest.mark.skipif(not CIFAR100.is_dir(), reason="set HF_NULLSPACE_CIFAR100 to a copy of CIFAR-100")
+
+
+def save_tiny_checkpoint(family, folder, seed=0):
+    """Three vision layers of width 32 on 32-pixel images, and a tokenizer of single characters."""
+    vocabulary = {token: i for i, token in enumerate(["<pad>", "<unk>", "<s>", "</s>", *string.printable])}
+    backend = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>"))
+    backend.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 2), ("</s>", 3)])
+    PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", unk_token="<unk>", bos_token="<s>", eos_token="</s>"
+    ).save_pretrained(folder)
+
+    tower = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
+    vision = tower | {"num_hidden_layers": 3, "image_size": 32, "patch_size": 8}
+    tokens = {"vocab_size": len(vocabulary), "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
+    text = tower | tokens | {"num_hidden_layers": 2, "max_position_embeddings": 40}
+    square = {"height": 32, "width": 32}
+    torch.manual_seed(seed)
+    if family == "clip":
+        model = CLIPModel(CLIPConfig(text_config=text, vision_config=vision, projection_dim=24))
+        processor = CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=square)
+    else:
+        model = SiglipModel(SiglipConfig(text_config=text, vision_config=vision))
+        model.logit_bias.data.fill_(-2)
+        processor = SiglipImageProcessorPil(size=square)
+    model.logit_scale.data.fill_(3)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias") and parameter.numel() > 1:  # they start at zero, which would hide a dropped one
+            parameter.data.normal_(std=0.05)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
+def colour_image(name, rng, size=(16, 16)):
+    pixels = rng.normal(COLOURS[name], 25, (*size, 3))
+    return PILImage.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+def colours(train=8, test=4):
+    """Six classes of noisy plain colours."""
+    rng = np.random.default_rng(0)
+    features = Features({"image": Image(), "label": ClassLabel(names=list(COLOURS))})
+
+    def split(count):
+        names = list(COLOURS) * count
+        return Dataset.from_dict({"image": [colour_image(name, rng) for name in names], "label": names}, features)
+
+    return DatasetDict({"train": split(train), "test": split(test)})
+
+
+def colour_tasks():
+    return split_tasks(colours(), 3)
+
+
+def start(checkpoint, method="dmnsp", method_args=None, **settings):
+    return ContinualClassifier.from_base(checkpoint, method, method_args, **QUICK | settings)
+
+
+def state_of(classifier):
+    """Every tensor that a classifier has learned."""
+    head = classifier.head._asdict() if classifier.head else {}
+    return classifier.encoder.adapter_state() | classifier.method.state_dict() | head
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def flags(settings):
+    return [word for key, value in settings.items() for word in (f"--{key}", str(value))]
+
+
+def python(*arguments, status=0, cwd=ROOT, env=None):
+    process = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert process.returncode == status, process.stderr[-4000:]
+    return process
+
+
+def launch_two(*arguments):
+    """`accelerate launch` with two CPU processes on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = ["--multi_gpu", "--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", port]
+    return python("-m", "accelerate.commands.launch", *options, *arguments)

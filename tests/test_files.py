@@ -1,0 +1,55 @@
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+
+from hf_nullspace.files import current, is_vacant, write_together
+
+OLD = {"a": b"old a", "b": b"old b", "c": b"old c"}
+NEW = {"a": b"new a", "b": b"new b", "c": b"new c"}
+
+
+def read(folder):
+    return {name: current(folder, name).read_bytes() for name in OLD}
+
+
+def write_and_crash(folder, files, moment, monkeypatch):
+    """Fail at the given call among those that change the disk. False if the write has fewer calls."""
+    calls = itertools.count()
+
+    def failing(function):
+        def call(*args, **kwargs):
+            if next(calls) == moment:
+                raise OSError("No space left on device")
+            return function(*args, **kwargs)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for owner, name in [(os, "fsync"), (Path, "rename"), (Path, "replace"), (Path, "rmdir")]:
+            patch.setattr(owner, name, failing(getattr(owner, name)))
+        try:
+            write_together(folder, files)
+        except OSError:
+            return True
+    return False
+
+
+@pytest.mark.parametrize("moment", range(8))
+def test_a_crash_leaves_the_old_files_or_the_new(moment, tmp_path, monkeypatch):
+    write_together(tmp_path, OLD)
+    (tmp_path / "notes.txt").write_text("mine")
+
+    assert write_and_crash(tmp_path, NEW, moment, monkeypatch)
+    assert read(tmp_path) == (OLD if moment < 4 else NEW)
+
+    write_together(tmp_path, OLD)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == OLD | {"notes.txt": b"mine"}
+
+
+def test_a_failed_first_write_leaves_the_folder_vacant(tmp_path, monkeypatch):
+    assert write_and_crash(tmp_path, NEW, 1, monkeypatch)
+    assert is_vacant(tmp_path)
+    (tmp_path / ".hidden").touch()
+    assert not is_vacant(tmp_path)

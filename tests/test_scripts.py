@@ -1,0 +1,20 @@
+import json
+
+from tests.support import CIFAR100, needs_cifar, python
+
+
+@needs_cifar
+def test_the_projection_acts_on_real_images(checkpoints):
+    options = ["--model_name_or_path", checkpoints["siglip"], "--dataset_name", CIFAR100, "--json"]
+    table = json.loads(python("scripts/measure_projection.py", *options).stdout)
+    assert table["finetune"]["dmnsp"] > 0.05 and table["finetune"]["gpcns"] > 0.05
+    assert table["dmnsp, scope: single, project: update"]["dmnsp"] < 1e-4
+    assert table["gpcns"]["gpcns"] < 1e-4 < table["gpcns, project: gradient"]["gpcns"]
+    assert all(row["norm"] > 0.01 for row in table.values())
+
+
+def test_the_benchmark_measures_all_three(clip):
+    options = ["--model_name_or_path", clip, "--rounds", 1, "--steps", 1, "--json"]
+    rounds = json.loads(python("scripts/benchmark.py", *options).stdout)["rounds"]
+    assert list(rounds) == ["float32", "stock_bf16", "hf_nullspace"]
+    assert all(measurement["train"] > 0 and measurement["eval"] > 0 for (measurement,) in rounds.values())
