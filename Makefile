@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH := 2.13.0
+TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
+
+.PHONY: install quickstart test lint format
+
+install: $(VENV)/.installed
+
+# On Linux, pip's default torch brings gigabytes of CUDA. With no NVIDIA GPU, take the CPU build: from pip's own
+# sources if they have it, or else from PyTorch's index. If both fail, the last line installs the default build.
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	@if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+		echo "No NVIDIA GPU found: installing the CPU build of torch $(TORCH)."; \
+		$(BIN)/pip install --quiet "torch==$(TORCH)+cpu" 2>/dev/null \
+		|| $(BIN)/pip install --quiet --retries 1 --index-url $(TORCH_CPU_INDEX) "torch==$(TORCH)" \
+		|| echo "The CPU build is not available, so the default build follows."; \
+	fi
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+quickstart: install
+	$(BIN)/accelerate launch scripts/train.py quickstart
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
