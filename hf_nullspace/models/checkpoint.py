@@ -79,6 +79,7 @@ def _loading(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
-        raise UsageError(f"Cannot load the model {name!r}: {first_line(error)}") from error
+        advice = "" if is_path(name) else "\nCheck the Hub id and revision, your access to it and the network."
+        raise UsageError(f"Cannot load the model {name!r}: {first_line(error)}{advice}") from error
     finally:
         logging.set_verbosity(verbosity)
