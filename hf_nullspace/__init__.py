@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hf_nullspace.classifier.classifier import ContinualClassifier
+    from hf_nullspace.classifier.storage import undo_last_change
     from hf_nullspace.data.splits import split_tasks
     from hf_nullspace.errors import UsageError
     from hf_nullspace.models.adapter import NullSpaceAdapterConfig
@@ -24,6 +25,7 @@ __all__ = [
     "UsageError",
     "protect",
     "split_tasks",
+    "undo_last_change",
 ]
 
 METRIC_PATH = str(Path(__file__).parent / "continual_accuracy")
@@ -35,6 +37,7 @@ _MODULES = {
     "UsageError": "errors",
     "protect": "training.protect",
     "split_tasks": "data.splits",
+    "undo_last_change": "classifier.storage",
 }
 
 

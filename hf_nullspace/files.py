@@ -1,11 +1,16 @@
 """Files that ship with the package, and writes that a crash cannot leave half done."""
 
+import fcntl
 import json
+import logging
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+logger = logging.getLogger(__name__)
 
 _STAGING = ".nullspace-staging"
 _COMMITTED = ".nullspace-committed"
@@ -20,6 +25,11 @@ def shipped(name: str) -> Path:
 def is_path(name: str | os.PathLike[str]) -> bool:
     """True for a name that cannot be a Hub id."""
     return not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1
+
+
+def is_local(name: str | os.PathLike[str]) -> bool:
+    """Also true where `name` starts with an existing folder: a mistyped `photos/may` must not fetch a stranger's."""
+    return is_path(name) or Path(Path(name).parts[0] if name else "").exists()
 
 
 def json_bytes(value: Any) -> bytes:
@@ -39,6 +49,7 @@ def write_together(folder: Path, files: Mapping[str, bytes]) -> None:
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir()
     for name, content in files.items():
+        (staging / name).parent.mkdir(exist_ok=True)
         with (staging / name).open("wb") as file:
             file.write(content)
             file.flush()
@@ -58,9 +69,38 @@ def is_vacant(folder: Path) -> bool:
     return not folder.exists() or (folder.is_dir() and all(path.name == _STAGING for path in folder.iterdir()))
 
 
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder, once no other process does. A folder made for this goes again if it stays empty."""
+    while True:
+        made = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                logger.warning("Another command is changing %s. Waiting for it.", folder)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if os.fstat(descriptor).st_nlink:  # or else the holder removed it
+                try:
+                    yield
+                finally:
+                    if made and not any(folder.iterdir()):
+                        folder.rmdir()
+                return
+        finally:
+            os.close(descriptor)
+
+
 def _finish_commit(folder: Path) -> None:
     committed = folder / _COMMITTED
     if committed.is_dir():
-        for path in list(committed.iterdir()):
-            path.replace(folder / path.name)
+        for path in sorted(committed.rglob("*"), reverse=True):  # a folder's files come before it
+            if path.is_dir():
+                path.rmdir()
+            else:
+                target = folder / path.relative_to(committed)
+                target.parent.mkdir(exist_ok=True)
+                path.replace(target)
         committed.rmdir()

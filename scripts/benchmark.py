@@ -88,9 +88,9 @@ def run_package(task: Dataset, options: argparse.Namespace) -> tuple[float, floa
         torch_compile=options.compile,
         disable_tqdm=True,
     )
-    classifier.learn(task, max_steps=1)
+    classifier.learn(task, max_steps=1, assess=False)
     clock = StepClock(options)
-    classifier.learn(task, num_train_epochs=1, callbacks=[clock])
+    classifier.learn(task, num_train_epochs=1, callbacks=[clock], assess=False)
     return clock.images_per_second, time_evaluation(lambda data: classifier.predict(data["image"]), task, options)
 
 

@@ -39,7 +39,8 @@ def vision_weights(classifier: ContinualClassifier) -> dict[str, Tensor]:
 
 
 def protected_directions(classifier: ContinualClassifier) -> Directions:
-    method = classifier.method
+    method = classifier.state.method()
+    method.before_task(classifier.encoder)
     if isinstance(method, GPCNS):
         return {name: (operator.basis_IK, False) for name, operator in method.operators().items()}
     assert isinstance(method, DMNSP)
@@ -69,11 +70,11 @@ def main() -> None:
     changes, directions = {}, {}
     for variant, (method, method_args) in VARIANTS.items():
         classifier = ContinualClassifier.from_base(options.model_name_or_path, method, method_args, **settings)
-        classifier.learn(first)
+        classifier.learn(first, assess=False)
         if variant in ("dmnsp", "gpcns"):
             directions[variant] = protected_directions(classifier)
         before = vision_weights(classifier)
-        classifier.learn(second)
+        classifier.learn(second, assess=False)
         changes[variant] = {name: weight - before[name] for name, weight in vision_weights(classifier).items()}
 
     table = {

@@ -7,7 +7,7 @@ os.environ["ACCELERATE_USE_CPU"] = "true"
 import pytest
 from accelerate.state import AcceleratorState, GradientState
 
-from tests.support import FAMILIES, colour_tasks, colours, save_tiny_checkpoint
+from tests.support import FAMILIES, VISION_ONLY, colour_tasks, colours, save_tiny_checkpoint
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +19,7 @@ def fresh_accelerate_state():
 
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
-    return {family: save_tiny_checkpoint(family, tmp_path_factory.mktemp(family)) for family in FAMILIES}
+    return {family: save_tiny_checkpoint(family, tmp_path_factory.mktemp(family)) for family in FAMILIES + VISION_ONLY}
 
 
 @pytest.fixture(params=FAMILIES)

@@ -14,13 +14,19 @@ from datasets import ClassLabel, Dataset, DatasetDict, Features, Image
 from PIL import Image as PILImage
 from tokenizers import Tokenizer, models, processors
 from transformers import (
+    BitImageProcessorPil,
     CLIPConfig,
     CLIPImageProcessorPil,
     CLIPModel,
+    Dinov2Config,
+    Dinov2Model,
     PreTrainedTokenizerFast,
     SiglipConfig,
     SiglipImageProcessorPil,
     SiglipModel,
+    ViTConfig,
+    ViTForImageClassification,
+    ViTImageProcessorPil,
 )
 
 from hf_nullspace import ContinualClassifier, split_tasks
@@ -29,6 +35,7 @@ ROOT = Path(__file__).parent.parent
 CIFAR100 = Path(os.environ.get("HF_NULLSPACE_CIFAR100", ROOT.parent / "shared/data/cifar100"))
 SIGLIP = "google/siglip-base-patch16-224"
 FAMILIES = ["clip", "siglip"]
+VISION_ONLY = ["vit", "dinov2"]
 COLOURS = {
     "red": (220, 30, 30),
     "green": (30, 200, 30),
@@ -67,11 +74,20 @@ def save_tiny_checkpoint(family, folder, seed=0):
     if family == "clip":
         model = CLIPModel(CLIPConfig(text_config=text, vision_config=vision, projection_dim=24))
         processor = CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=square)
+    elif family == "vit":
+        model, processor = ViTForImageClassification(ViTConfig(**vision)), ViTImageProcessorPil(size=square)
+    elif family == "dinov2":
+        del vision["intermediate_size"]
+        model, processor = (
+            Dinov2Model(Dinov2Config(**vision)),
+            BitImageProcessorPil(size={"shortest_edge": 36}, crop_size=square),
+        )
     else:
         model = SiglipModel(SiglipConfig(text_config=text, vision_config=vision))
         model.logit_bias.data.fill_(-2)
         processor = SiglipImageProcessorPil(size=square)
-    model.logit_scale.data.fill_(3)
+    if family in FAMILIES:
+        model.logit_scale.data.fill_(3)
     for name, parameter in model.named_parameters():
         if name.endswith("bias") and parameter.numel() > 1:  # they start at zero, which would hide a dropped one
             parameter.data.normal_(std=0.05)
@@ -97,22 +113,40 @@ def colours(train=8, test=4):
     return DatasetDict({"train": split(train), "test": split(test)})
 
 
+def photo_folder(root, classes, count=4):
+    """Class folders of JPEGs of mixed sizes, from a mapping of class names to colours."""
+    rng = np.random.default_rng(0)
+    for name, colour in classes.items():
+        (root / name).mkdir(parents=True)
+        for index in range(count):
+            colour_image(colour, rng, (20 + 9 * index, 40)).save(root / name / f"{index}.jpg")
+    return root
+
+
 def colour_tasks():
     return split_tasks(colours(), 3)
 
 
 def start(checkpoint, method="dmnsp", method_args=None, **settings):
+    """A classifier that trains, however few images it gets."""
+    if method == "soft_nullspace":
+        method_args = {"min_images": 0} | (method_args or {})
     return ContinualClassifier.from_base(checkpoint, method, method_args, **QUICK | settings)
 
 
 def state_of(classifier):
     """Every tensor that a classifier has learned."""
-    head = classifier.head._asdict() if classifier.head else {}
-    return classifier.encoder.adapter_state() | classifier.method.state_dict() | head
+    return classifier.encoder.adapter_state() | classifier.state.memory() | classifier.state.head
 
 
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def scores(classifier, images):
+    """One row per image, by class id."""
+    rows = [{p["label"]: p["score"] for p in row} for row in classifier.predict(images, top_k=999)]
+    return torch.tensor([[row[name] for name in classifier.classes] for row in rows])
 
 
 def flags(settings):

@@ -26,13 +26,19 @@ def test_untrained_adapters_give_siglips_logits(bf16, tolerance):
     preprocessing, head = classifier.manifest.preprocessing, classifier.head_with(names)
     pixels = decode(images, preprocessing)
     assert (preprocessing(pixels) - inputs["pixel_values"]).abs().mean() * 127.5 < 0.05
-    logits = classifier.logits(pixels, head)
+    logits = head(classifier.embed(pixels))
     torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
-    torch.testing.assert_close(classifier.logits(pixels[1:2], head), logits[1:2], atol=1e-3, rtol=0)
+    torch.testing.assert_close(head(classifier.embed(pixels[1:2])), logits[1:2], atol=1e-3, rtol=0)
 
 
 def test_dmnsp_learns_digits(tmp_path):
-    small = {"class_order": [3, 8, 5, 9], "num_tasks": 2, "max_eval_per_class": 10, "output_dir": str(tmp_path)}
+    small = {
+        "method": "dmnsp",
+        "class_order": [3, 8, 5, 9],
+        "num_tasks": 2,
+        "max_eval_per_class": 10,
+        "output_dir": str(tmp_path),
+    }
     results = run(load_recipe("quickstart", small))
     assert results["metrics"]["last"] >= results["zero_shot"] + 15
 

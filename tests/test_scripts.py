@@ -18,3 +18,10 @@ def test_the_benchmark_measures_all_three(clip):
     rounds = json.loads(python("scripts/benchmark.py", *options).stdout)["rounds"]
     assert list(rounds) == ["float32", "stock_bf16", "hf_nullspace"]
     assert all(measurement["train"] > 0 and measurement["eval"] > 0 for (measurement,) in rounds.values())
+
+
+def test_the_few_shot_comparison_has_all_contenders(clip):
+    options = ["--model_name_or_path", clip, "--sequences", "digits", "--seeds", 1]
+    heading, row = python("scripts/compare_few_shot.py", *options).stdout.splitlines()
+    zero_shot, frozen, _, default = map(float, row.split()[1:])
+    assert heading.endswith("soft_nullspace") and default == frozen > zero_shot + 20

@@ -3,32 +3,55 @@
 import json
 from pathlib import Path
 from string import Template
+from typing import Any
 
-from huggingface_hub import ModelCardData
+from huggingface_hub import EvalResult, ModelCardData
 
 from hf_nullspace.catalog import method_info
-from hf_nullspace.classifier.storage import Manifest
+from hf_nullspace.classifier.state import Manifest
 from hf_nullspace.files import shipped
 
+_TEXT_LIMIT = "Classes are scored by the text of their names, and the scores are not calibrated probabilities."
+_GAUSSIAN_LIMIT = (
+    "The scores are calibrated on the training images, so they are too sure on images unlike those. The model keeps "
+    "each class's mean embedding, which for a class of one image is that image's embedding."
+)
 
-def render_card(manifest: Manifest) -> str:
-    base = manifest.base_model
-    on_hub = base.revision is not None
+
+def render_card(manifest: Manifest, location: str) -> str:
+    """No local path goes into it, and users' text only as JSON in code blocks, where none of it is markup."""
+    base, method = manifest.base_model, method_info(manifest.method)
+    results = [
+        EvalResult("image-classification", result.dataset, result.dataset, "accuracy", result.accuracy)
+        for result in manifest.results
+    ]
     metadata = ModelCardData(
         library_name="peft",
         pipeline_tag="image-classification",
-        tags=["hf-nullspace", "continual-learning", manifest.method],
-        base_model=base.name_or_path if on_hub else None,
-        base_model_relation="adapter" if on_hub else None,
+        tags=["hf-nullspace", "continual-learning", method.name],
+        base_model=base.hub_id,
+        base_model_relation="adapter" if base.hub_id else None,
+        model_name=location if "/" in location else method.name,
+        eval_results=results or None,
     )
-    # Names go into a code block as JSON, where no character of theirs is markup. A local path stays private.
-    facts = {"base model": base.name_or_path if on_hub else Path(base.name_or_path).name, "prompt": manifest.prompt}
-    facts_and_tasks = facts | {f"task {number}": names for number, names in enumerate(manifest.tasks, 1)}
+    accuracies = [
+        f"{result.accuracy:.2f}% on {result.num_images} images of {_quoted(result.dataset)}"
+        for result in manifest.results
+    ]
     template = Template((shipped("model_cards") / "template.md").read_text(encoding="utf-8"))
     return template.substitute(
         metadata=metadata.to_yaml(),
-        method=manifest.method,
-        method_description=method_info(manifest.method).description,
+        base_model=_quoted(base.hub_id or Path(base.name_or_path).name),
+        method=method.name,
+        method_description=method.description,
         num_classes=len(manifest.classes),
-        facts="\n".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in facts_and_tasks.items()),
+        stored_images=manifest.stored_images,
+        tasks="\n".join(f"task {number}: {_quoted(names)}" for number, names in enumerate(manifest.tasks, 1)),
+        results="\n".join(accuracies) or "None was measured on this version of the model.",
+        location=_quoted(location),
+        score_limit=_TEXT_LIMIT if method.scores_by_text else _GAUSSIAN_LIMIT,
     )
+
+
+def _quoted(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

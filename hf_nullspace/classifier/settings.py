@@ -1,5 +1,6 @@
 """A classifier's settings: those of its model, and `TrainingArguments` with this package's defaults."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,11 +10,13 @@ import numpy as np
 import torch
 from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
-from transformers import TrainingArguments
-from transformers.integrations import get_reporting_integration_callbacks
+from transformers import TrainingArguments, integrations
 
+from hf_nullspace.catalog import DEFAULT_METHOD, method_info
 from hf_nullspace.errors import UsageError, first_line, require
 from hf_nullspace.models.adapter import TOWERS, NullSpaceAdapterConfig
+from hf_nullspace.models.checkpoint import Checkpoint
+from hf_nullspace.runtime.distributed import world_size
 from hf_nullspace.runtime.precision import has_fast_bf16
 from hf_nullspace.settings import coerce, field_types
 
@@ -22,12 +25,12 @@ LEARNING_DEFAULTS: dict[str, Any] = {
     "learning_rate": 1e-3,
     "num_train_epochs": 4.0,
     "max_steps": -1,
-    "per_device_train_batch_size": 128,
+    "per_device_train_batch_size": None,
     "gradient_accumulation_steps": 1,
     "dataloader_drop_last": False,
     "lr_scheduler_type": "cosine",
     "lr_scheduler_kwargs": None,
-    "warmup_steps": 30.0,
+    "warmup_steps": None,
     "optim": "adamw_torch_fused",
     "optim_args": None,
     "adam_beta1": 0.9,
@@ -39,7 +42,8 @@ LEARNING_DEFAULTS: dict[str, Any] = {
     "seed": 32,
     "data_seed": None,
 }
-"""The settings that decide what is learned, with the DMNSP paper's values. A saved model keeps these."""
+"""The settings that decide what is learned, with the DMNSP paper's values, or None where `suit_to_data` chooses.
+A saved model keeps these."""
 
 _LOOP_DEFAULTS: dict[str, Any] = {
     "logging_steps": 10,
@@ -56,7 +60,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
     "eval_strategy": ("no", "the model is evaluated after each task"),
     "eval_on_start": (False, "the model is evaluated after each task"),
     "load_best_model_at_end": (False, "the model is evaluated after each task"),
-    "push_to_hub": (False, "runs do not upload; upload the model folder with `hf upload`"),
+    "push_to_hub": (False, "upload the model afterwards, with `push`"),
     "remove_unused_columns": (False, "batches are built from the image cache"),
     "dataloader_pin_memory": (False, "batches are built on the device"),
     "train_sampling_strategy": ("random", "batches are built from the image cache"),
@@ -79,6 +83,7 @@ class ModelSettings:
     adapter_layers: list[int] | None = None
     adapter_bottleneck: int = NullSpaceAdapterConfig.bottleneck
     adapter_dropout: float = NullSpaceAdapterConfig.dropout
+    adapter_bias: bool = NullSpaceAdapterConfig.use_bias
 
     def __post_init__(self) -> None:
         require("{}" in self.prompt, f"prompt={self.prompt!r} has no {{}} for the class name.")
@@ -90,13 +95,27 @@ class ModelSettings:
             layers=self.adapter_layers,
             bottleneck=self.adapter_bottleneck,
             dropout=self.adapter_dropout,
+            use_bias=self.adapter_bias,
         )
+
+    @classmethod
+    def of(cls, prompt: str, adapter: NullSpaceAdapterConfig) -> "ModelSettings":
+        return cls(prompt, adapter.towers, adapter.layers, adapter.bottleneck, adapter.dropout, adapter.use_bias)
+
+
+def require_fitting_base(method: str, checkpoint: Checkpoint) -> None:
+    require(
+        checkpoint.has_text or not method_info(method).scores_by_text,
+        f"{method} scores classes by their names, and {checkpoint.name_or_path} has no text tower. "
+        f"Use {DEFAULT_METHOD}, or a CLIP or SigLIP checkpoint.",
+    )
 
 
 def training_types() -> dict[str, Any]:
-    """The type of every training setting. Left at None, `bf16` and `torch_compile` suit themselves to the job."""
-    own = {"min_crop_area": float, "bf16": bool | None, "torch_compile": bool | None}
-    return field_types(TrainingArguments) | own
+    """The type of every training setting. Left at None, some suit themselves to the job."""
+    types = field_types(TrainingArguments) | {"min_crop_area": float}
+    optional = ("bf16", "torch_compile", "per_device_train_batch_size", "warmup_steps")
+    return types | {key: types[key] | None for key in optional}
 
 
 def check_training(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -151,18 +170,47 @@ def wants_compiling(settings: Mapping[str, Any], hardware: Hardware, num_images:
     return bool(named) or hardware.repays_compiling(num_images * settings["num_train_epochs"])
 
 
-def training_arguments(settings: Mapping[str, Any], hardware: Hardware, task: int) -> TrainingArguments:
+def suit_to_data(settings: Mapping[str, Any], hardware: Hardware, num_images: int) -> dict[str, Any]:
+    """Choose the batch size and the warm-up where they are left open. At the papers' sizes on a GPU, they are theirs.
+
+    The global batch is a power of two that gives at least 32 steps an epoch, from 8 up to 128 on a GPU and 16 on a
+    CPU, where larger ones are no faster. The warm-up is a fifth of the steps, and at most 30.
+    """
+    settings = dict(settings)
+    parts = world_size() * settings["gradient_accumulation_steps"]
+    if settings["per_device_train_batch_size"] is None:
+        largest = 16 if hardware.device.type == "cpu" else 128
+        batch = min(max(2 ** int(math.log2(max(num_images / 32, 1))), 8), largest)
+        settings["per_device_train_batch_size"] = max(batch // parts, 1)
+    if settings["warmup_steps"] is None:
+        per_epoch = math.ceil(num_images / (settings["per_device_train_batch_size"] * parts))
+        steps = settings["max_steps"] if settings["max_steps"] > 0 else per_epoch * settings["num_train_epochs"]
+        settings["warmup_steps"] = min(math.ceil(steps / 5), 30)
+    return settings
+
+
+def task_seed(seed: int, task: int) -> int:
+    return int(np.random.SeedSequence([seed, task]).generate_state(1)[0] >> 1)
+
+
+def training_arguments(
+    settings: Mapping[str, Any], hardware: Hardware, task: int = 0, num_images: int = 1
+) -> TrainingArguments:
     """The arguments for one task. Its randomness depends on the seed and the task's index, and on nothing else."""
-    values = _LOOP_DEFAULTS | {key: value for key, (value, _) in _FIXED.items()} | dict(settings)
+    values = (
+        _LOOP_DEFAULTS
+        | {key: value for key, (value, _) in _FIXED.items()}
+        | suit_to_data(settings, hardware, num_images)
+    )
     # The layers are compiled one by one, where `Trainer` would compile the model whole and again for each task.
     values = {key: value for key, value in values.items() if not key.startswith(("torch_compile", "min_crop_area"))}
     for key in ("seed", "data_seed"):
         if values[key] is not None:
-            values[key] = int(np.random.SeedSequence([values[key], task]).generate_state(1)[0] >> 1)
+            values[key] = task_seed(values[key], task)
     values |= hardware.as_settings() | {"use_cpu": hardware.device.type == "cpu"}
     try:
         arguments = TrainingArguments(**values)
-        get_reporting_integration_callbacks(arguments.report_to)
+        integrations.get_reporting_integration_callbacks(arguments.report_to)
     except (ValueError, TypeError) as error:
         raise UsageError(f"Bad training settings: {first_line(error)}") from error
     if hardware.dtype == torch.float32:

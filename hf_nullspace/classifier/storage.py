@@ -2,115 +2,149 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+from huggingface_hub import HfApi
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
-from hf_nullspace.data.preprocessing import Preprocessing
+from hf_nullspace.classifier.card import render_card
+from hf_nullspace.classifier.state import Manifest, ModelState
 from hf_nullspace.errors import UsageError, first_line, require
-from hf_nullspace.files import current, is_vacant, json_bytes, write_together
+from hf_nullspace.files import current, is_local, is_vacant, json_bytes, write_together
 from hf_nullspace.models.adapter import NullSpaceAdapterConfig
-from hf_nullspace.models.checkpoint import Checkpoint
+from hf_nullspace.models.checkpoint import loading
 
 FORMAT_VERSION = 1
-_MANIFEST = "nullspace_config.json"
-_ADAPTER_CONFIG = "adapter_config.json"
-_TENSOR_FILES = {"adapter": "adapter_model.safetensors", "head": "head.safetensors", "memory": "memory.safetensors"}
+BUNDLED_BASE = "base_model"
+"""Both the subfolder of a base model that was uploaded with a classifier, and its name in that manifest."""
 
-
-@dataclass(frozen=True)
-class Manifest:
-    """All of a model that is not a tensor, apart from the adapter's config."""
-
-    base_model: Checkpoint
-    base_fingerprint: str
-    preprocessing: Preprocessing
-    prompt: str
-    method: str
-    method_args: dict[str, Any]
-    settings: dict[str, Any]
-    classes: list[str]
-    """Names by id. An id never changes."""
-    prompts: list[str]
-    """The text that stands for each class."""
-    tasks: list[list[str]]
-    stored_images: int = 0
-
-
-@dataclass(frozen=True)
-class SavedModel:
-    manifest: Manifest
-    adapter_config: NullSpaceAdapterConfig
-    adapter: dict[str, Tensor]
-    head: dict[str, Tensor]
-    memory: dict[str, Tensor]
+_MANIFEST, _ADAPTER_CONFIG, _CARD = "nullspace_config.json", "adapter_config.json", "README.md"
+_ADAPTER, _HEAD, _MEMORY = "adapter_model.safetensors", "head.safetensors", "memory.safetensors"
+_FILES = (_MANIFEST, _ADAPTER_CONFIG, _CARD, _ADAPTER, _HEAD, _MEMORY)
+_UNDO = "undo"
 
 
 def holds_model(folder: Path) -> bool:
     return current(folder, _MANIFEST).is_file()
 
 
-def write_model(folder: Path, model: SavedModel, card: str) -> None:
+def require_model_or_vacant(folder: Path) -> None:
     require(
         is_vacant(folder) or holds_model(folder),
         f"{folder} is neither empty nor a saved model. Choose another folder; nothing in this one was touched.",
     )
-    files = {
-        file: safetensors.torch.save(getattr(model, part), metadata={"format": "pt"})
-        for part, file in _TENSOR_FILES.items()
-    }
-    digests = {file: hashlib.sha256(content).hexdigest() for file, content in files.items()}
-    files[_ADAPTER_CONFIG] = json_bytes(model.adapter_config.to_dict())
-    files[_MANIFEST] = json_bytes({"format_version": FORMAT_VERSION, **asdict(model.manifest), "sha256": digests})
-    files["README.md"] = card.encode()
-    write_together(folder, files)
 
 
-def read_model(folder: Path) -> SavedModel:
+def write_model(folder: Path, state: ModelState, location: str = ".") -> None:
+    """Save the state, and keep the model that it replaces in `undo/`.
+
+    Args:
+        location: Where the card's example loads the model from.
+    """
+    require_model_or_vacant(folder)
+    tensors = {_ADAPTER: state.adapter, _HEAD: state.head, _MEMORY: state.memory()}
+    files = {name: safetensors.torch.save(values, metadata={"format": "pt"}) for name, values in tensors.items()}
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    base = state.manifest.base_model
+    adapter_config = replace(state.adapter_config, base_model_name_or_path=base.name_or_path, revision=base.revision)
+    files[_ADAPTER_CONFIG] = json_bytes(adapter_config.to_dict() | {"inference_mode": True})
+    files[_MANIFEST] = json_bytes({"format_version": FORMAT_VERSION, **asdict(state.manifest), "sha256": digests})
+    files[_CARD] = render_card(state.manifest, location).encode()
+
+    before = _contents(folder)
+    if before != files:  # saving the same model again must not use up the undo
+        write_together(folder, files | {f"{_UNDO}/{name}": content for name, content in before.items()})
+
+
+def undo_last_change(folder: str | os.PathLike[str]) -> ModelState:
+    """Put back the model that the last save replaced, and return it. One change can be undone."""
+    folder = Path(folder).expanduser()
     require(holds_model(folder), f"{folder} is not a saved model: there is no {folder / _MANIFEST}.")
-    values = _read_json(folder, _MANIFEST)
+    earlier = _contents(folder, f"{_UNDO}/")
+    require(_MANIFEST in earlier and earlier != _contents(folder), f"{folder} has no earlier state to go back to.")
+    state = _read_state(lambda name: current(folder, f"{_UNDO}/{name}"), f"{folder / _UNDO}")
+    write_together(folder, earlier)
+    shutil.rmtree(folder / _UNDO)
+    return state
+
+
+def open_model(source: str | os.PathLike[str], revision: str | None = None) -> ModelState:
+    """Read a model from a folder or from the Hub. From the Hub, its memory is fetched only when it is needed."""
+    if is_local(source) or "/" not in str(source):
+        folder = Path(source).expanduser()
+        require(holds_model(folder), f"{folder} is not a saved model: there is no {folder / _MANIFEST}.")
+        state = _read_state(partial(current, folder), str(folder))
+        if current(folder, _MEMORY).exists():
+            state.memory()  # now, while the folder is sure to hold this version
+        bundled: dict[str, Any] = {"name_or_path": str(folder.resolve() / BUNDLED_BASE)}
+    else:
+        repo_id, api = str(source), HfApi()
+        with loading(repo_id):
+            commit = api.resolve_revision(repo_id, revision=revision).resolved
+
+        def download(name: str) -> Path:
+            with loading(repo_id):
+                return Path(api.hf_hub_download(repo_id, name, revision=commit))
+
+        state = _read_state(download, repo_id)
+        bundled = {"name_or_path": repo_id, "revision": commit, "subfolder": BUNDLED_BASE}
+
+    base = state.manifest.base_model
+    if base.name_or_path == BUNDLED_BASE:
+        return replace(state, manifest=replace(state.manifest, base_model=replace(base, **bundled)))
+    return state
+
+
+def _contents(folder: Path, prefix: str = "") -> dict[str, bytes]:
+    paths = {name: current(folder, prefix + name) for name in _FILES}
+    return {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+
+
+def _read_state(locate: Callable[[str], Path], source: str) -> ModelState:
+    def read(name: str) -> bytes:
+        path = locate(name)
+        require(path.is_file(), f"{source}/{name} is missing.")
+        return path.read_bytes()
+
+    def parse(name: str) -> dict[str, Any]:
+        try:
+            return _validated(dict[str, Any], json.loads(read(name)), f"{source}/{name}")
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise UsageError(f"{source}/{name} is damaged: {first_line(error)}") from error
+
+    def tensors(name: str) -> dict[str, Tensor]:
+        content = read(name)
+        intact = hashlib.sha256(content).hexdigest() == digests.get(name)
+        require(intact, f"{source}/{name} is damaged: it is not the file that was saved with this model.")
+        return safetensors.torch.load(content)
+
+    values = parse(_MANIFEST)
     require(
         values.get("format_version") == FORMAT_VERSION,
-        f"{folder} has format_version {values.get('format_version')}, and this hf-nullspace reads {FORMAT_VERSION}. "
+        f"{source} has format_version {values.get('format_version')}, and this hf-nullspace reads {FORMAT_VERSION}. "
         "Upgrade the package.",
     )
-    manifest = _validated(Manifest, values, folder / _MANIFEST)
-    digests = _validated(dict[str, str], values.get("sha256"), folder / _MANIFEST)
-    adapter_values = _read_json(folder, _ADAPTER_CONFIG) | {"inference_mode": False}
-    adapter_config = _validated(NullSpaceAdapterConfig, adapter_values, folder / _ADAPTER_CONFIG)
-
-    tensors = {}
-    for part, file in _TENSOR_FILES.items():
-        content = _read(folder, file)
-        intact = hashlib.sha256(content).hexdigest() == digests.get(file)
-        require(intact, f"{folder / file} is damaged: it is not the file that was saved with this model.")
-        tensors[part] = safetensors.torch.load(content)
-    counts = len(manifest.classes), len(manifest.prompts), len(tensors["head"].get("bias", ()))
-    require(len(set(counts)) == 1, "{} is damaged: {} classes, {} prompts and {} head rows.".format(folder, *counts))
-    return SavedModel(manifest, adapter_config, **tensors)
+    manifest = _validated(Manifest, values, f"{source}/{_MANIFEST}")
+    digests = _validated(dict[str, str], values.get("sha256"), f"{source}/{_MANIFEST}")
+    adapter_values = parse(_ADAPTER_CONFIG) | {"inference_mode": False}
+    adapter_config = _validated(NullSpaceAdapterConfig, adapter_values, f"{source}/{_ADAPTER_CONFIG}")
+    head = tensors(_HEAD)
+    counts = len(manifest.classes), len(manifest.prompts), len(head.get("bias", ()))
+    require(len(set(counts)) == 1, "{} is damaged: {} classes, {} prompts and {} head rows.".format(source, *counts))
+    return ModelState(manifest, adapter_config, tensors(_ADAPTER), head, cache(partial(tensors, _MEMORY)))
 
 
-def _read(folder: Path, file: str) -> bytes:
-    path = current(folder, file)
-    require(path.is_file(), f"{folder / file} is missing.")
-    return path.read_bytes()
-
-
-def _read_json(folder: Path, file: str) -> dict[str, Any]:
-    content = _read(folder, file)
-    try:
-        return _validated(dict[str, Any], json.loads(content), folder / file)
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise UsageError(f"{folder / file} is damaged: {first_line(error)}") from error
-
-
-def _validated(kind: Any, values: Any, path: Path) -> Any:
+def _validated(kind: Any, values: Any, where: str) -> Any:
     try:
         return TypeAdapter(kind).validate_python(values)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise UsageError(f"{path} is damaged: {'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from error
+        raise UsageError(f"{where} is damaged: {'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from error

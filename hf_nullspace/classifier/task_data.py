@@ -1,4 +1,4 @@
-"""Whatever `learn` is given, as images with the labels of one task."""
+"""Whatever `learn` or `evaluate` is given, as images with labels."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -11,8 +11,10 @@ from datasets import Dataset
 from torch import Tensor
 
 from hf_nullspace.data.columns import find_image_column, find_label_column, image_sources, read_labels
+from hf_nullspace.data.folders import TEST_SPLITS
 from hf_nullspace.data.images import ImageSource
-from hf_nullspace.data.sources import load_source
+from hf_nullspace.data.names import class_key
+from hf_nullspace.data.sources import load_source, public_name
 from hf_nullspace.errors import require
 
 Data: TypeAlias = str | os.PathLike[str] | Dataset | Mapping[str, Dataset]
@@ -20,6 +22,7 @@ Data: TypeAlias = str | os.PathLike[str] | Dataset | Mapping[str, Dataset]
 
 @dataclass(frozen=True)
 class TaskData:
+    name: str
     images: Sequence[ImageSource]
     labels: Tensor
     """Each image's index into `classes`."""
@@ -27,15 +30,23 @@ class TaskData:
     """The classes that have images, in the order of their ids."""
 
     @classmethod
-    def read(cls, data: Data, image_column: str | None, label_column: str | None) -> "TaskData":
+    def read(cls, data: Data, image_column: str | None, label_column: str | None, test: bool = False) -> "TaskData":
+        """Of several splits, take `train`, or with `test` the test split if there is one."""
+        name = "a dataset"
         if isinstance(data, str | os.PathLike):
-            data = load_source(data)
+            name, data = public_name(data), load_source(data)
         if isinstance(data, Mapping):
-            require("train" in data, f"The dataset has no 'train' split, only {list(data)}. Pass one split of it.")
-            data = data["train"]
-        require(isinstance(data, Dataset), f"learn takes a folder or a datasets.Dataset, not {type(data).__name__}.")
+            usable = [split for split in (*(TEST_SPLITS if test else ()), "train") if split in data]
+            require(usable, f"The dataset has no 'train' split, only {list(data)}. Pass one split of it.")
+            data = data[usable[0]]
+        require(isinstance(data, Dataset), f"Expected a folder or a datasets.Dataset, not {type(data).__name__}.")
         require(len(data), "The dataset has no rows.")
         images = image_sources(data, find_image_column(data.features, image_column))
         names, ids = read_labels({"train": data}, find_label_column(data.features, label_column))
         present, labels = np.unique(ids["train"], return_inverse=True)
-        return cls(images, torch.from_numpy(labels), [names[class_id] for class_id in present])
+        return cls(name, images, torch.from_numpy(labels), [names[class_id] for class_id in present])
+
+    def names_in(self, classes: Sequence[str]) -> list[str]:
+        """Its classes, spelt as in `classes` where they are among them."""
+        known = {class_key(name): name for name in classes}
+        return [known.get(class_key(name), name) for name in self.classes]

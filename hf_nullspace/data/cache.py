@@ -2,9 +2,10 @@
 
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +14,9 @@ from tqdm.auto import tqdm
 
 from hf_nullspace.data.images import UNREADABLE, ImageSource, describe, open_rgb
 from hf_nullspace.data.preprocessing import Preprocessing
-from hf_nullspace.errors import UsageError, first_line
+from hf_nullspace.errors import first_line, require
+
+T = TypeVar("T")
 
 _MAX_BYTES_IN_MEMORY = 2**30
 _CHUNK = 256
@@ -31,7 +34,11 @@ def decode(sources: Sequence[ImageSource], preprocessing: Preprocessing, progres
     with tqdm(total=len(sources), desc="Reading", unit="image", leave=False, delay=1, disable=not progress) as bar:
         pixels = _decode_small(sources, preprocessing, bar) if len(sources) else None
         bar.n = 0
-        return _decode_fitted(sources, preprocessing, bar) if pixels is None else pixels
+        if pixels is not None:
+            return pixels
+        pixels, faults = decode_fitted(sources, preprocessing, bar)
+    require(not faults, unreadable_message([describe(sources[i], i) + f": {why}" for i, why in faults.items()]))
+    return pixels
 
 
 def keep_near(pixels_BHWC: Tensor, device: torch.device) -> Tensor:
@@ -51,7 +58,7 @@ class TrainingImages(torch.utils.data.Dataset):
         min_crop_area: float,
         device: torch.device,
     ) -> None:
-        self.pixels_BHWC = keep_near(pixels_BHWC, device)
+        self.pixels_BHWC = pixels_BHWC.cpu() if device.type == "cpu" else pixels_BHWC
         self.labels_B = labels_B.to(self.pixels_BHWC.device)
         self.preprocessing = preprocessing
         self.min_crop_area = min_crop_area
@@ -87,7 +94,10 @@ def _decode_small(sources: Sequence[ImageSource], preprocessing: Preprocessing, 
     return torch.from_numpy(pixels)
 
 
-def _decode_fitted(sources: Sequence[ImageSource], preprocessing: Preprocessing, bar: tqdm) -> Tensor:
+def decode_fitted(
+    sources: Sequence[ImageSource], preprocessing: Preprocessing, bar: tqdm | None = None
+) -> tuple[Tensor, dict[int, str]]:
+    """All images at the model's size, and why some cannot be read, by their index. Those are black."""
     pixels = _allocate((len(sources), *preprocessing.size, 3))
 
     def read(numbered: tuple[int, ImageSource]) -> str | None:
@@ -95,22 +105,27 @@ def _decode_fitted(sources: Sequence[ImageSource], preprocessing: Preprocessing,
         try:
             pixels[index] = preprocessing.fit(open_rgb(source))
         except UNREADABLE as error:
-            return f"  {describe(source, index)}: {first_line(error)}"
+            pixels[index] = 0
+            return first_line(error)
         return None
 
-    faults: list[str] = []
+    faults: dict[int, str] = {}
     # Pillow releases the interpreter lock while it decodes and resizes.
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for chunk in _chunks(enumerate(sources)):
-            faults += filter(None, pool.map(read, chunk))
-            bar.update(len(chunk))
-    if faults:
-        raise UsageError("\n".join([f"{len(faults)} of {len(sources)} images cannot be read:", *faults]))
-    return torch.from_numpy(pixels)
+        for chunk in chunks(enumerate(sources)):
+            faults |= {index: why for (index, _), why in zip(chunk, pool.map(read, chunk), strict=True) if why}
+            if bar is not None:
+                bar.update(len(chunk))
+    return torch.from_numpy(pixels), faults
 
 
-def _chunks(items: Iterator[tuple[int, ImageSource]]) -> Iterator[list[tuple[int, ImageSource]]]:
-    while chunk := list(islice(items, _CHUNK)):
+def unreadable_message(faults: list[str]) -> str:
+    return "\n  ".join([f"{len(faults)} of the images cannot be read:", *faults])
+
+
+def chunks(items: Iterable[T]) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while chunk := list(islice(iterator, _CHUNK)):
         yield chunk
 
 

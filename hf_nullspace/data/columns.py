@@ -1,12 +1,12 @@
 """Finding a dataset's images and labels, without decoding an image."""
 
-import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from datasets import ClassLabel, Dataset, Features, Image, Value
 
+from hf_nullspace.data.names import class_key
 from hf_nullspace.errors import UsageError, require, unknown
 
 
@@ -36,11 +36,6 @@ def _choose(setting: str, features: Features, chosen: str | None, likely: list[s
         raise unknown(setting, chosen, features)
     require(chosen in possible, f"{setting}={chosen!r} is a column of {features[chosen]}, not of {kind}s.")
     return chosen
-
-
-def class_key(name: str) -> str:
-    """Names that differ only in case, outer spaces or Unicode normal form name one class."""
-    return unicodedata.normalize("NFC", name.strip().casefold())
 
 
 def read_labels(

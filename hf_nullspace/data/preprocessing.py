@@ -43,9 +43,12 @@ class Preprocessing:
         return cls(resize, (crop["height"], crop["width"]), resample, mean, std)  # type: ignore[arg-type]
 
     def fit(self, image: Image.Image) -> Image.Image:
-        """Resize and crop one image to the model's size."""
-        box = self._visible_box(image.height, image.width)
-        return image.resize(self.size[::-1], Image.Resampling[self.resample.upper()], box)
+        """Resize and crop one image to the model's size, exactly as the checkpoint's processor does."""
+        resample = Image.Resampling[self.resample.upper()]
+        height, width, top, left = self._layout(image.height, image.width)
+        if height * width > 64 * math.prod(self.size):  # a thin strip: enlarge only the part that stays
+            return image.resize(self.size[::-1], resample, self._visible_box(image.height, image.width))
+        return image.resize((width, height), resample).crop((left, top, left + self.size[1], top + self.size[0]))
 
     def __call__(self, pixels_BHWC: Tensor, min_crop_area: float = 1.0) -> Tensor:
         """Turn uint8 images into `pixel_values`, on their device. Images of the model's size count as fitted.
@@ -71,13 +74,17 @@ class Preprocessing:
         mean, std = (_constant([self.mean, self.std], device) * 255)[..., None, None]
         return pixels.sub_(mean).div_(std)
 
-    def _visible_box(self, height: int, width: int) -> tuple[float, float, float, float]:
-        """The part of an image (left, top, right, bottom) that is left after resizing it and cropping the centre."""
+    def _layout(self, height: int, width: int) -> tuple[int, int, int, int]:
+        """An image's height and width after resizing, and the top and left of the central crop."""
         if isinstance(self.resize, int):
             full_height, full_width = (self.resize * side // min(height, width) for side in (height, width))
         else:
             full_height, full_width = self.resize
-        top, left = (full_height - self.size[0]) // 2, (full_width - self.size[1]) // 2
+        return full_height, full_width, (full_height - self.size[0]) // 2, (full_width - self.size[1]) // 2
+
+    def _visible_box(self, height: int, width: int) -> tuple[float, float, float, float]:
+        """The part of an image (left, top, right, bottom) that is left after resizing it and cropping the centre."""
+        full_height, full_width, top, left = self._layout(height, width)
         return (
             left * width / full_width,
             top * height / full_height,

@@ -14,7 +14,12 @@ from huggingface_hub.errors import HFValidationError
 
 from hf_nullspace.data.folders import load_class_folders
 from hf_nullspace.errors import UsageError, first_line
-from hf_nullspace.files import is_path
+from hf_nullspace.files import is_local
+
+
+def public_name(name: str | os.PathLike[str]) -> str:
+    """A dataset's Hub id, or its folder's own name without the path to it."""
+    return Path(name).expanduser().resolve().name if is_local(name) else str(name)
 
 
 def load_source(
@@ -32,8 +37,7 @@ def load_source(
         return load_digits()
     if path.exists():
         raise UsageError(f"The dataset {str(name)!r} is a file. Name a folder or a Hub id.")
-    # A mistyped `photos/january` must not fetch a stranger's dataset of that name.
-    if is_path(name) or (path.parent.name and path.parent.is_dir()):
+    if is_local(name):
         raise UsageError(f"The dataset folder {str(name)!r} does not exist.")
     return _load_with_datasets(str(name), revision, check)
 

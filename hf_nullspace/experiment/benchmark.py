@@ -9,6 +9,7 @@ import numpy as np
 from datasets import Dataset, DatasetDict, Features
 
 from hf_nullspace.data.columns import find_image_column, find_label_column, read_labels
+from hf_nullspace.data.folders import TEST_SPLITS
 from hf_nullspace.data.sources import load_source
 from hf_nullspace.data.splits import hold_out, split_tasks
 from hf_nullspace.errors import require, unknown
@@ -72,7 +73,7 @@ def load_benchmark(settings: DataSettings, hints: Mapping[str, Any]) -> Benchmar
 
     dataset = load_source(settings.dataset_name, settings.dataset_revision, check=columns)
     train_split = choice("train_split", dataset) or "train"
-    usual = [name for name in ("test", "validation", "valid", "val") if name in dataset and name != train_split]
+    usual = [name for name in TEST_SPLITS if name in dataset and name != train_split]
     test_split = choice("test_split", dataset) or next(iter(usual), None)
     for key, name in {"train_split": train_split, "test_split": test_split}.items():
         if name is not None and name not in dataset:

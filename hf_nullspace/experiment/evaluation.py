@@ -27,29 +27,33 @@ class Evaluator:
             rows = list(own_share(range(len(labels))))
             sources = image_sources(task["test"].select(rows), find_image_column(task["test"].features))
             pixels = decode(sources, classifier.manifest.preprocessing, progress)
-            self.pixels.append(keep_near(pixels, classifier.hardware.device))
+            self.pixels.append(keep_near(pixels, classifier.encoder.device))
             self.labels.append(torch.tensor(labels[rows]))
-        self._frozen_logits: list[Tensor] | None = None
+        self._embeddings: list[Tensor] = []
+        self._adapter = classifier.state.adapter
 
-    def untrained(self) -> tuple[list[float | None], float]:
+    def untrained(self) -> tuple[list[float | None] | None, float | None]:
         """The accuracy on each task j among the classes of tasks 0 … j, and on all images among all classes."""
+        if not self.classifier.encoder.has_text:
+            return None, None
         logits = self._logits(len(self.sizes))
         last = len(self.sizes) - 1
         return self._row(logits, 0), 100 * sum(self._correct(logits, last)) / sum(self.sizes)
 
     def after(self, task: int) -> list[float | None]:
-        """One row of the matrix: the tasks so far, and the next one, which forward transfer needs."""
-        return self._row(self._logits(min(task + 2, len(self.sizes))), task)
+        """One row of the matrix: the tasks so far and, for forward transfer, the next if the method can score it."""
+        ahead = method_info(self.classifier.manifest.method).scores_by_text
+        return self._row(self._logits(min(task + 1 + ahead, len(self.sizes))), task)
 
     def _logits(self, num_tasks: int) -> list[Tensor]:
-        if self._frozen_logits is not None:
-            return self._frozen_logits[:num_tasks]
-        frozen = not method_info(self.classifier.manifest.method).trains
-        count = len(self.sizes) if frozen else num_tasks
-        head = self.classifier.head_with(self.names[len(self.classifier.classes) : self.class_counts[count - 1]])
-        logits = [self.classifier.logits(pixels, head, self.progress) for pixels in self.pixels[:count]]
-        self._frozen_logits = logits if frozen else None
-        return logits[:num_tasks]
+        classifier = self.classifier
+        # Embeddings hold until the adapter changes.
+        if not all(torch.equal(tensor, self._adapter[name]) for name, tensor in classifier.state.adapter.items()):
+            self._embeddings, self._adapter = [], classifier.state.adapter
+        for pixels in self.pixels[len(self._embeddings) : num_tasks]:
+            self._embeddings.append(classifier.embed(pixels, progress=self.progress))
+        head = classifier.head_with(self.names[len(classifier.classes) : self.class_counts[num_tasks - 1]])
+        return [head(z_BD).cpu() for z_BD in self._embeddings[:num_tasks]]
 
     def _row(self, logits: list[Tensor], task: int) -> list[float | None]:
         measured = [100 * count / size for count, size in zip(self._correct(logits, task), self.sizes, strict=False)]

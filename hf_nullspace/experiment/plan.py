@@ -1,35 +1,40 @@
 """From a recipe to a run whose every setting is known and checked, before any long work."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hf_nullspace.catalog import DEFAULT_CHECKPOINT, DEFAULT_METHOD
+from hf_nullspace.catalog import DEFAULT_METHOD, method_info
+from hf_nullspace.classifier.hub import prepare_repo
 from hf_nullspace.classifier.settings import (
     LEARNING_DEFAULTS,
     Hardware,
     ModelSettings,
     check_training,
+    require_fitting_base,
     training_arguments,
     training_types,
     wants_compiling,
 )
 from hf_nullspace.errors import UsageError, require
 from hf_nullspace.experiment.benchmark import Benchmark, DataSettings, load_benchmark
-from hf_nullspace.experiment.recipes import Recipe
+from hf_nullspace.experiment.recipes import Recipe, RunSettings
 from hf_nullspace.experiment.results import holds_run, read_results
 from hf_nullspace.files import is_vacant
 from hf_nullspace.methods import create_method
 from hf_nullspace.models.checkpoint import Checkpoint
+from hf_nullspace.runtime.distributed import rank
 from hf_nullspace.settings import coerce, field_types, take
 
 
 @dataclass(frozen=True)
-class RunSettings:
-    model_name_or_path: str = DEFAULT_CHECKPOINT
-    model_revision: str | None = None
-    method: str = DEFAULT_METHOD
-    method_args: dict[str, Any] = field(default_factory=dict)
+class Upload:
+    """The `TrainingArguments` fields with which a run uploads its last model."""
+
+    push_to_hub: bool = False
+    hub_model_id: str | None = None
+    hub_private_repo: bool | None = None
+    hub_token: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,9 @@ class Plan:
     run: RunSettings
     model: ModelSettings
     training: dict[str, Any]
+    upload: Upload
     config: dict[str, Any]
-    """All of the above as one recipe."""
+    """All of the above as one recipe, but for the upload: repeating a run must not publish it."""
 
 
 def make_plan(recipe: Recipe) -> Plan:
@@ -48,32 +54,39 @@ def make_plan(recipe: Recipe) -> Plan:
     groups = (RunSettings, ModelSettings, DataSettings)
     types = {key: kind for group in groups for key, kind in field_types(group).items()} | training_types()
     values = coerce(recipe.values, types)
+    values = coerce(method_info(values.get("method", DEFAULT_METHOD)).defaults, types) | values
+    upload = take(Upload, values)
     run, model, data = take(RunSettings, values), take(ModelSettings, values), take(DataSettings, values)
     method_args = asdict(create_method(run.method, run.method_args).config)
     training = LEARNING_DEFAULTS | check_training(values)
     training["output_dir"] = training.get("output_dir") or f"runs/{recipe.name}"
     hardware = Hardware.choose(training)
-    training_arguments(training, hardware, task=0)
+    training_arguments(training, hardware)
 
     output_dir = Path(training["output_dir"]).expanduser()
     earlier = _earlier_config(output_dir)
     # A resumed run stays on its commit of the model, wherever the branch has moved since.
     pinned = earlier["model_revision"] if earlier.get("model_name_or_path") == run.model_name_or_path else None
     checkpoint = Checkpoint.find(run.model_name_or_path, run.model_revision or pinned)
+    require_fitting_base(run.method, checkpoint)
     run = RunSettings(run.model_name_or_path, checkpoint.revision, run.method, method_args)
     benchmark = load_benchmark(data, recipe.hints)
     num_images = sum(len(task["train"]) for task in benchmark.tasks)
     training["torch_compile"] = wants_compiling(training, hardware, num_images)
 
     config = asdict(run) | asdict(model) | asdict(benchmark.settings) | training | hardware.as_settings()
-    config.pop("hub_token", None)
     if earlier:
         _require_same_run(earlier, config, output_dir)
+    if upload.push_to_hub:
+        repo_id, private = upload.hub_model_id or output_dir.resolve().name, upload.hub_private_repo is not False
+        if rank() == 0:
+            repo_id = prepare_repo(repo_id, checkpoint, private, False, upload.hub_token)
+        upload = replace(upload, hub_model_id=repo_id, hub_private_repo=private)
     try:
         output_dir.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"Cannot create the output_dir: {error}") from error
-    return Plan(output_dir, benchmark, run, model, training, config)
+    return Plan(output_dir, benchmark, run, model, training, upload, config)
 
 
 def _earlier_config(output_dir: Path) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from hf_nullspace.catalog import DEFAULT_CHECKPOINT, DEFAULT_METHOD
 from hf_nullspace.errors import UsageError, require, unknown
 from hf_nullspace.files import shipped
 from hf_nullspace.settings import load_yaml
@@ -20,6 +21,14 @@ _TIED = {
     "method": ("method_args",),
 }
 _LAYOUT = ("image_column", "label_column", "train_split", "test_split")
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    model_name_or_path: str = DEFAULT_CHECKPOINT
+    model_revision: str | None = None
+    method: str = DEFAULT_METHOD
+    method_args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass

@@ -30,8 +30,8 @@ class Results:
     config: dict[str, Any]
     tasks: list[list[str]]
     test_sizes: list[int]
-    initial_accuracy: list[float | None]
-    zero_shot: float
+    initial_accuracy: list[float | None] | None
+    zero_shot: float | None
     initial_seconds: dict[str, float]
     accuracy_matrix: list[list[float | None]] = field(default_factory=list)
     history: list[dict[str, Any]] = field(default_factory=list)

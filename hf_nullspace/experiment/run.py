@@ -9,7 +9,10 @@ from datasets import concatenate_datasets
 
 from hf_nullspace.catalog import method_info
 from hf_nullspace.classifier.classifier import ContinualClassifier
-from hf_nullspace.classifier.storage import holds_model
+from hf_nullspace.classifier.hub import push_model
+from hf_nullspace.classifier.state import Result
+from hf_nullspace.classifier.storage import holds_model, open_model
+from hf_nullspace.data.sources import public_name
 from hf_nullspace.errors import require
 from hf_nullspace.experiment.evaluation import Evaluator
 from hf_nullspace.experiment.plan import Plan, make_plan
@@ -27,6 +30,16 @@ def run(recipe: Recipe) -> dict[str, Any]:
     """Run a recipe, or what is left of it, and return the contents of its `results.json`."""
     clock = perf_counter()
     plan = make_plan(recipe)
+    results = _run_tasks(plan, clock)
+    upload = plan.upload
+    if upload.push_to_hub and upload.hub_model_id and rank() == 0:
+        state = open_model(plan.output_dir / "model")
+        url = push_model(state, upload.hub_model_id, bool(upload.hub_private_repo), token=upload.hub_token)
+        logger.info("Uploaded the model: %s", url)
+    return results
+
+
+def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
     benchmark, model_dir = plan.benchmark, plan.output_dir / "model"
     num_tasks = len(benchmark.tasks)
     # The tasks that each call of `learn` gets.
@@ -50,34 +63,39 @@ def run(recipe: Recipe) -> dict[str, Any]:
             stopwatch = Stopwatch()
             with stopwatch.measure("eval"):
                 initial, zero_shot = evaluator.untrained()
-            progress.evaluated(num_tasks)
+            progress.finish_stage()
             seconds = {**stopwatch.seconds, "total": perf_counter() - clock}
             results = Results(plan.config, benchmark.class_names, benchmark.test_sizes, initial, zero_shot, seconds)
             clock = perf_counter()
-            logger.info("Zero-shot accuracy on all %d classes: %.1f%%", len(evaluator.names), zero_shot)
+            if zero_shot is not None:
+                logger.info("Zero-shot accuracy on all %d classes: %.1f%%", len(evaluator.names), zero_shot)
 
         for lesson in lessons[done:]:
             data = concatenate_datasets([benchmark.tasks[task]["train"] for task in lesson])
-            report = classifier.learn(data, callbacks=[progress.for_lesson(lesson)])
+            report = classifier.learn(data, callbacks=[progress], assess=False)
             stopwatch = Stopwatch(report.seconds)
             with stopwatch.measure("eval"):
                 row = evaluator.after(lesson[-1])
-            progress.evaluated(lesson.stop + 1)
+            progress.finish_stage()
             results.accuracy_matrix.append(row)
             results.history.append(
                 asdict(report)
                 | {
                     "seconds": {**stopwatch.seconds, "total": perf_counter() - clock},
                     "stored_images": classifier.manifest.stored_images,
-                    "state_bytes": sum(tensor.nbytes for tensor in classifier.method.memory.values()),
-                    "peak_memory_bytes": peak_memory_bytes(classifier.hardware.device),
+                    "state_bytes": classifier.manifest.memory_bytes,
+                    "peak_memory_bytes": peak_memory_bytes(classifier.encoder.device),
                 }
             )
             clock = perf_counter()
             # The model goes second: it says how far the run has come, so it must never be ahead of the results.
-            content = results.write(plan.output_dir, classifier.hardware.device)
+            content = results.write(plan.output_dir, classifier.encoder.device)
+            accuracy = step_accuracy(row[: lesson.stop], benchmark.test_sizes) or 0.0
+            result = Result(
+                public_name(benchmark.settings.dataset_name), accuracy, sum(benchmark.test_sizes[: lesson.stop])
+            )
+            classifier.state = classifier.state.with_result(result)
             classifier.save_pretrained(model_dir)
-            accuracy = step_accuracy(row[: lesson.stop], benchmark.test_sizes)
             logger.info(
                 "Task %d of %d: %.1f%% on %d classes", lesson.stop, num_tasks, accuracy, len(classifier.classes)
             )

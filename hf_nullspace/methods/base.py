@@ -1,5 +1,6 @@
 """The hooks that make up a method."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -7,9 +8,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from hf_nullspace.methods.layers import named_modules, require_same_layers
+from hf_nullspace.methods.lesson import Lesson, Outcome
 from hf_nullspace.methods.probe import Probe
 from hf_nullspace.runtime.distributed import from_main
 from hf_nullspace.subspace.projector import Projector
+
+logger = logging.getLogger(__name__)
 
 Memory = dict[str, Tensor]
 
@@ -24,6 +29,7 @@ class Method:
 
     For each task the loop calls `before_task`; `loss` on every batch; `projectors` and `held_parameters` once, just
     before the first optimiser step; and `after_task`. All that a method carries between tasks is in `memory`.
+    A `ContinualClassifier` calls `learn`, which starts that loop and makes the head.
     """
 
     Config: ClassVar[type] = NoSettings
@@ -60,9 +66,29 @@ class Method:
         """Facts about the task that has just ended, as JSON values, for `results.json`."""
         return {}
 
+    def learn(self, lesson: Lesson) -> Outcome:
+        """A classifier's task: train on the task's own classes, and score all classes by their prompts."""
+        if lesson.can_train:
+            classes = lesson.labels.unique()
+            if len(classes) == 1:
+                logger.warning("A task of one class has no loss of its own, so it trains against all classes so far.")
+                classes = torch.arange(lesson.num_classes)
+            probe = lesson.train(torch.arange(len(lesson.labels)), classes)
+            with lesson.timed():
+                self.end_task(probe)
+        head = lesson.text_head()
+        assert head, "The catalog keeps methods that score by text away from models with no text tower."
+        return Outcome(head)
+
+    def forget_class(self, class_id: int) -> None:
+        """Drop what the memory holds of a class. Later ids move down by one."""
+
     def end_task(self, probe: Probe) -> None:
         self.release()
-        self.memory = from_main(self.after_task(probe))
+        self.commit(self.after_task(probe))
+
+    def commit(self, memory: Memory) -> None:
+        self.memory = from_main(memory)
         self.num_tasks += 1
 
     def state_dict(self) -> Memory:
@@ -71,3 +97,24 @@ class Method:
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self.memory = {key: tensor.cpu() for key, tensor in state.items()}
         self.num_tasks = int(self.memory.pop("num_tasks"))
+
+
+class LayerMethod(Method):
+    """A method that protects the input side of any model's layers. Its config is a `LayerChoice`.
+
+    A memory key is `LAYER/what`, or `/what` for something that belongs to no layer.
+    """
+
+    def before_task(self, model: nn.Module) -> None:
+        require_same_layers((key.partition("/")[0] for key in self.memory), dict(named_modules(model)))
+        self.layers = self.config.layers(model)
+        self.norm_parameters = self.config.norm_parameters(model)
+
+    def protected_layers(self) -> list[str]:
+        """The layers that have something to protect."""
+        raise NotImplementedError
+
+    def held_parameters(self) -> list[nn.Parameter]:
+        """Biases and normalisation would shift the outputs for old inputs, so they train in the first task only."""
+        biases = [self.layers[name].bias for name in self.protected_layers()]
+        return [p for p in biases + self.norm_parameters if isinstance(p, nn.Parameter)] if self.num_tasks else []

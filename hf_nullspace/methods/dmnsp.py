@@ -145,7 +145,8 @@ def output_directions(layer: nn.Linear, input_gram: Tensor, count: int) -> Tenso
     Z = [X, 1] [W, b]ᵀ, so they follow from the small Gram matrix of [X, 1], and no d × d matrix is decomposed. Each
     has its largest entry positive, because a cosine with it depends on its sign.
     """
-    affine_OI = torch.cat([layer.weight, layer.bias[:, None]], dim=1).detach().cpu().double()
+    bias_O = layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias
+    affine_OI = torch.cat([layer.weight, bias_O[:, None]], dim=1).detach().cpu().double()
     basis_OK = Spectrum.of_rows(Spectrum.of_gram(input_gram).rows() @ affine_OI.mT).basis_IK[:, :count]
     return basis_OK * basis_OK.take_along_dim(basis_OK.abs().argmax(0, keepdim=True), 0).sign()
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_nullspace.errors import require
-from hf_nullspace.methods.base import Memory, Method
-from hf_nullspace.methods.layers import LayerChoice, named_modules, require_same_layers
+from hf_nullspace.methods.base import LayerMethod, Memory
+from hf_nullspace.methods.layers import LayerChoice
 from hf_nullspace.methods.probe import Probe
 from hf_nullspace.subspace.projector import Moment, Projector, Thin
 from hf_nullspace.subspace.spectrum import Spectrum, accumulate, importance, top
@@ -42,7 +42,7 @@ class GPCNSConfig(LayerChoice):
         require(self.samples >= 1, f"samples={self.samples} must be at least 1.")
 
 
-class GPCNS(Method):
+class GPCNS(LayerMethod):
     """Each layer remembers two Gram matrices, K_G and K_H. When task t ends, with G_t its projected final gradient:
 
         K_G += G_tᵀ G_t      V_t = top(K_G, ε_t, 1)      K_H += V_t V_tᵀ      (S, σ) = top(K_H, ε_t, 1)
@@ -53,11 +53,6 @@ class GPCNS(Method):
 
     Config = GPCNSConfig
     config: GPCNSConfig
-
-    def before_task(self, model: nn.Module) -> None:
-        require_same_layers((key.partition("/")[0] for key in self.memory), dict(named_modules(model)))
-        self.layers = self.config.layers(model)
-        self.norm_parameters = self.config.norm_parameters(model)
 
     def operators(self) -> dict[str, Thin]:
         """The P of each layer that has something to protect. S is the leading columns of K_H's basis."""
@@ -74,10 +69,8 @@ class GPCNS(Method):
             logger.warning("Every direction of %s is protected, so this task cannot change it.", ", ".join(full))
         return [Projector(self.layers[name].weight, P.cheapest(), self.config.project) for name, P in operators.items()]
 
-    def held_parameters(self) -> list[nn.Parameter]:
-        """Biases and normalisation would shift the outputs for old inputs, so they train in the first task only."""
-        biases = [self.layers[name].bias for name in self.operators()]
-        return [p for p in biases + self.norm_parameters if isinstance(p, nn.Parameter)] if self.num_tasks else []
+    def protected_layers(self) -> list[str]:
+        return list(self.operators())
 
     def after_task(self, probe: Probe) -> Memory:
         return self.remember(probe.gradients(self.layers, self.config.samples))

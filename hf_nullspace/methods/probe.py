@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from hf_nullspace.errors import require
 from hf_nullspace.methods.layers import Layer
 from hf_nullspace.runtime.distributed import total
-from hf_nullspace.runtime.precision import in_float32
+from hf_nullspace.runtime.precision import exact_products, in_float32
 
 
 def count_examples(batch: Any) -> int:
@@ -27,11 +27,14 @@ def count_examples(batch: Any) -> int:
 class InputRecorder:
     """Sums the Gram matrix of [x, 1] over the inputs x of linear layers, one row per token, until it is closed.
 
-    The constant stands for the bias: the layer's outputs are [x, 1] [W, b]ᵀ.
+    The constant stands for the bias: the layer's outputs are [x, 1] [W, b]ᵀ. Each batch's product is taken in
+    `dtype`: float64 if the Gram matrix's rank matters, and otherwise float32, which takes half as long.
     """
 
-    def __init__(self, layers: Mapping[str, nn.Linear], only_with_grad: bool = False) -> None:
-        self._only_with_grad = only_with_grad
+    def __init__(
+        self, layers: Mapping[str, nn.Linear], dtype: torch.dtype = torch.float64, only_with_grad: bool = False
+    ) -> None:
+        self._dtype, self._only_with_grad = dtype, only_with_grad
         self._grams: dict[str, Tensor] = {}
         for name, layer in layers.items():
             device = "cpu" if layer.weight.is_mps else layer.weight.device  # MPS has no float64
@@ -55,8 +58,20 @@ class InputRecorder:
     def _add(self, name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if torch.is_grad_enabled() or not self._only_with_grad:
             gram = self._grams[name]
-            rows = nn.functional.pad(inputs[0].detach().flatten(0, -2).to(gram.device).double(), (0, 1), value=1.0)
-            gram += rows.mT @ rows
+            rows_NI = inputs[0].detach().flatten(0, -2).to(gram.device).to(self._dtype)
+            rows_NI = nn.functional.pad(rows_NI, (0, 1), value=1.0)
+            with exact_products(gram.device):
+                gram += rows_NI.mT @ rows_NI
+
+
+@contextmanager
+def recording_inputs(layers: Mapping[str, nn.Linear], dtype: torch.dtype) -> Iterator[InputRecorder]:
+    recorder = InputRecorder(layers, dtype)
+    try:
+        with torch.compiler.set_stance("force_eager"):  # a compiled layer would skip the hooks
+            yield recorder
+    finally:
+        recorder.close()
 
 
 @dataclass(frozen=True)
@@ -69,15 +84,13 @@ class Probe:
     loss_fn: Callable[[Any], Tensor]
     """The mean loss of a batch."""
 
-    def input_grams(self, layers: Mapping[str, nn.Linear], samples: int) -> dict[str, Tensor]:
+    def input_grams(
+        self, layers: Mapping[str, nn.Linear], samples: int, dtype: torch.dtype = torch.float64
+    ) -> dict[str, Tensor]:
         """Each layer's Gram matrix of `InputRecorder`, in evaluation mode."""
-        recorder = InputRecorder(layers)
-        try:
-            with self._measuring(training=False), torch.no_grad():
-                for batch in self.batches(samples):
-                    self.loss_fn(batch)
-        finally:
-            recorder.close()
+        with recording_inputs(layers, dtype) as recorder, self._measuring(training=False), torch.no_grad():
+            for batch in self.batches(samples):
+                self.loss_fn(batch)
         return recorder.grams()
 
     def gradients(self, layers: Mapping[str, Layer], samples: int) -> dict[str, Tensor]:
@@ -106,7 +119,7 @@ class Probe:
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()] if training else []
         self.model.train(training)
         try:
-            with torch.compiler.set_stance("force_eager"):  # compiled layers would skip the hooks, or recompile
+            with torch.compiler.set_stance("force_eager"):  # one pass does not repay compiling for it
                 yield
         finally:
             for module, mode in modes:

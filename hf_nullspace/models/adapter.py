@@ -5,7 +5,8 @@ With h the residual stream after attention, an adapted layer of CLIP or SigLIP c
     h + mlp(layer_norm2(h)) + scale · up(dropout(relu(down(h))))
 
 The adapter reads h itself, which a wrapper around `mlp` never sees. So a second wrapper, around `layer_norm2`, hands
-h on beside its own output, and the layer's code stays as it is.
+h on beside its own output, and the layer's code stays as it is. ViT and DINOv2 are alike but for the names, and
+DINOv2's layer scale multiplies the adapter's output with the MLP's.
 """
 
 from dataclasses import dataclass, field
@@ -38,7 +39,7 @@ _PEFT_TYPE = _add_peft_type("NULLSPACE")
 
 @dataclass
 class NullSpaceAdapterConfig(PeftConfig):
-    """Bottleneck adapters beside the MLPs of CLIP's or SigLIP's layers. Untrained, they change nothing.
+    """Bottleneck adapters beside the MLPs of CLIP, SigLIP, ViT or DINOv2. Untrained, they change nothing.
 
     Args:
         towers: `"vision"`, `"text"` or both.
@@ -46,6 +47,7 @@ class NullSpaceAdapterConfig(PeftConfig):
         bottleneck: The adapter's hidden width.
         dropout: Applied to the hidden units in training.
         scale: The factor on the adapter's output.
+        use_bias: Whether `down` and `up` have biases.
     """
 
     towers: list[str] = field(default_factory=lambda: list(TOWERS))
@@ -53,6 +55,7 @@ class NullSpaceAdapterConfig(PeftConfig):
     bottleneck: int = 64
     dropout: float = 0.1
     scale: float = 0.1
+    use_bias: bool = True
     modules_to_save: list[str] | None = None
 
     def __post_init__(self) -> None:
@@ -70,9 +73,13 @@ class NullSpaceAdapterConfig(PeftConfig):
 
     @property
     def target_modules(self) -> str:
-        # `encoder.layers` leaves out the MLP of SigLIP's pooling head.
         layers = r"\d+" if self.layers is None else "|".join(map(str, self.layers))
-        return rf"(.*\.)?({'|'.join(self.towers)})_model\.encoder\.layers\.({layers})\.(layer_norm2|mlp)"
+        # `encoder.layers` leaves out the MLP of SigLIP's pooling head.
+        patterns = [rf"(.*\.)?({'|'.join(self.towers)})_model\.encoder\.layers\.({layers})\.(layer_norm2|mlp)"]
+        if "vision" in self.towers:
+            patterns.append(rf"(vit\.)?layers\.({layers})\.(layernorm_after|mlp)")
+            patterns.append(rf"(dinov2\.)?encoder\.layer\.({layers})\.(norm2|mlp)")
+        return "|".join(patterns)
 
 
 class _Wrapper(nn.Module, BaseTunerLayer):
@@ -103,10 +110,11 @@ class AdaptedMLP(_Wrapper):
         self.scale: dict[str, float] = {}
 
     def add_adapter(self, name: str, config: NullSpaceAdapterConfig) -> None:
-        weight = self.base_layer.get_parameter("fc1.weight")
+        weight = next(self.base_layer.parameters())
         width = weight.shape[1]
-        down, up = nn.Linear(width, config.bottleneck), nn.Linear(config.bottleneck, width)
-        for parameter in (down.bias, up.weight, up.bias):
+        down = nn.Linear(width, config.bottleneck, config.use_bias)
+        up = nn.Linear(config.bottleneck, width, config.use_bias)
+        for parameter in (up.weight, *([down.bias, up.bias] if config.use_bias else [])):
             nn.init.zeros_(parameter)
         if not down.weight.is_meta:  # PEFT's `low_cpu_mem_usage` fills such weights in later
             down, up = down.to(weight.device), up.to(weight.device)
@@ -133,7 +141,7 @@ class _Tuner(BaseTuner):
 
     def _prepare_adapter_config(self, peft_config: Any, model_config: dict[str, Any]) -> PeftConfig:
         for tower in peft_config.towers:
-            if depth := model_config.get(f"{tower}_config", {}).get("num_hidden_layers"):
+            if depth := model_config.get(f"{tower}_config", model_config).get("num_hidden_layers"):
                 missing = [layer for layer in peft_config.layers or [] if not 0 <= layer < depth]
                 require(
                     not missing, f"The adapter's layers {missing} are not among the {tower} tower's 0 to {depth - 1}."

@@ -1,4 +1,4 @@
-"""Finding and loading a pretrained CLIP or SigLIP, and knowing it again later."""
+"""Finding and loading a pretrained backbone, and knowing it again later."""
 
 import hashlib
 import os
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import httpx2
 import torch
 from huggingface_hub import HfApi
 from safetensors import SafetensorError
@@ -18,6 +19,9 @@ from transformers.utils import logging
 from hf_nullspace.errors import UsageError, first_line, require
 from hf_nullspace.files import is_path
 
+NETWORK_ERRORS = (OSError, httpx2.HTTPError)
+_WITH_TEXT, _VISION_ONLY = ("clip", "siglip"), ("vit", "dinov2")
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -25,6 +29,9 @@ class Checkpoint:
     """A Hub id, or an absolute path."""
     revision: str | None
     """The commit of a Hub id."""
+    model_type: str
+    subfolder: str = ""
+    """Set for a base model that was uploaded along with a classifier."""
 
     @classmethod
     def find(cls, name_or_path: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
@@ -32,18 +39,31 @@ class Checkpoint:
         name, path = os.fspath(name_or_path), Path(name_or_path).expanduser()
         if path.is_dir():
             require((path / "config.json").is_file(), f"The model folder {name!r} has no config.json.")
-            checkpoint = cls(str(path.resolve()), None)
+            name, revision = str(path.resolve()), None
         else:
             require(not is_path(name_or_path), f"The model folder {name!r} does not exist.")
-            with _loading(name):
-                checkpoint = cls(name, HfApi().resolve_revision(name, revision=revision).resolved)
-        model_type = checkpoint._load(AutoConfig).model_type
-        require(model_type in ("clip", "siglip"), f"{name!r} is a {model_type} model, not a CLIP or SigLIP checkpoint.")
-        return checkpoint
+            with loading(name):
+                revision = HfApi().resolve_revision(name, revision=revision).resolved
+        model_type = cls(name, revision, "")._load(AutoConfig).model_type
+        require(
+            model_type in _WITH_TEXT + _VISION_ONLY,
+            f"{name!r} is a {model_type} model, not a CLIP, SigLIP, ViT or DINOv2 checkpoint.",
+        )
+        return cls(name, revision, model_type)
+
+    @property
+    def has_text(self) -> bool:
+        return self.model_type in _WITH_TEXT
+
+    @property
+    def hub_id(self) -> str | None:
+        """The id, if the checkpoint is a Hub repository of its own."""
+        return self.name_or_path if self.revision and not self.subfolder else None
 
     def load_model(self) -> Any:
-        # Without `dtype`, a checkpoint stored in 16 bits would load as such.
-        model, report = self._load(AutoModel, dtype=torch.float32, output_loading_info=True)
+        # ViT's pooler is not in classification checkpoints. Without `dtype`, a 16-bit file would load as such.
+        options = {"add_pooling_layer": False} if self.model_type == "vit" else {}
+        model, report = self._load(AutoModel, dtype=torch.float32, output_loading_info=True, **options)
         missing = sorted(report["missing_keys"])
         require(not missing, f"{self.name_or_path!r} lacks {len(missing)} weights, such as {missing[:3]}.")
         return model
@@ -59,10 +79,27 @@ class Checkpoint:
         return self._load(AutoImageProcessor, backend="pil")
 
     def _load(self, auto_class: Any, **options: Any) -> Any:
-        with _loading(self.name_or_path):
-            return auto_class.from_pretrained(
-                self.name_or_path, revision=self.revision, trust_remote_code=False, **options
-            )
+        require(
+            self.revision or Path(self.name_or_path).is_dir(),
+            f"The base model's folder {self.name_or_path} does not exist. If it has moved, pass base_model.",
+        )
+        with loading(self.name_or_path):
+            name, revision = self.name_or_path, self.revision
+            if self.subfolder:  # given the repository, transformers would find the adapter at its root
+                root = HfApi().snapshot_download(name, revision=revision, allow_patterns=f"{self.subfolder}/*")
+                name, revision = f"{root}/{self.subfolder}", None
+            return auto_class.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
+
+
+def load_verified(checkpoint: Checkpoint, trained_on: Checkpoint, expected: str) -> Any:
+    """Load a base model, whose weights must be those that a classifier was trained on."""
+    model = checkpoint.load_model()
+    require(
+        fingerprint(model) == expected,
+        f"The model was trained on {trained_on.name_or_path} (fingerprint {expected}), but the weights now at "
+        f"{checkpoint.name_or_path} differ ({fingerprint(model)}).",
+    )
+    return model
 
 
 def fingerprint(model: nn.Module) -> str:
@@ -72,13 +109,13 @@ def fingerprint(model: nn.Module) -> str:
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(name: str) -> Iterator[None]:
     """Name the model in any error, and silence the harmless token-id warnings of SigLIP's config."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except (*NETWORK_ERRORS, ValueError, SafetensorError) as error:
         advice = "" if is_path(name) else "\nCheck the Hub id and revision, your access to it and the network."
         raise UsageError(f"Cannot load the model {name!r}: {first_line(error)}{advice}") from error
     finally:

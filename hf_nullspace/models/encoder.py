@@ -1,10 +1,11 @@
-"""CLIP or SigLIP with adapters, as two functions that give unit embeddings.
+"""A backbone with adapters, as functions that give unit embeddings.
 
 Shapes: B images, C prompts, T tokens, D the embedding size.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,22 +15,30 @@ from torch import Tensor, nn
 from hf_nullspace.errors import require
 from hf_nullspace.models.adapter import NullSpaceAdapterConfig
 from hf_nullspace.models.checkpoint import Checkpoint
-from hf_nullspace.models.speedups import speed_up
+from hf_nullspace.models.speedups import speed_up, transformer_layers
 
 
-class DualEncoder(nn.Module):
+class Encoder(nn.Module):
     """Takes over `model`. Its layers compute in `dtype`; adapter weights and embeddings are always float32."""
 
     def __init__(
-        self, model: Any, adapter: NullSpaceAdapterConfig, device: torch.device, dtype: torch.dtype, seed: int
+        self,
+        checkpoint: Checkpoint,
+        model: Any,
+        adapter: NullSpaceAdapterConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        seed: int,
     ) -> None:
         super().__init__()
+        self.checkpoint, self.device, self.dtype, self.is_compiled = checkpoint, device, dtype, False
+        # With `auto_mapping`, `AutoPeftModel` can load a saved adapter.
+        auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
+        self.adapter_config = replace(adapter, base_model_name_or_path=None, auto_mapping=auto_mapping)
         speed_up(model, device, dtype)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            self.peft_model = get_peft_model(model, replace(adapter, base_model_name_or_path=None))
-        self.is_compiled = False
-        self.adapter_config, self.device, self.dtype = adapter, device, dtype
+            self.peft_model = get_peft_model(model, self.adapter_config)
         self.to(device).eval()
 
     @property
@@ -37,19 +46,32 @@ class DualEncoder(nn.Module):
         return self.peft_model.get_base_model()
 
     @property
+    def vision_tower(self) -> Any:
+        return getattr(self.base, "vision_model", self.base)
+
+    @property
+    def has_text(self) -> bool:
+        return self.checkpoint.has_text
+
+    @property
     def adapts_text(self) -> bool:
-        return "text" in self.adapter_config.towers
+        return self.has_text and "text" in self.adapter_config.towers
+
+    @property
+    def embedding_size(self) -> int:
+        projected = hasattr(self.base, "visual_projection")
+        return self.base.config.projection_dim if projected else self.vision_tower.config.hidden_size
 
     def embed_images(self, pixel_values: Tensor) -> Tensor:
-        return self._embed(self.base.vision_model, "visual_projection", pixel_values)
+        return self._embed(self.vision_tower, "visual_projection", pixel_values)
 
     def embed_text(self, input_ids_CT: Tensor) -> Tensor:
         return self._embed(self.base.text_model, "text_projection", input_ids_CT)
 
-    def tokenize(self, tokenizer: Any, prompts: Sequence[str]) -> Tensor:
+    def tokenize(self, prompts: Sequence[str]) -> Tensor:
         """SigLIP pools the last position, so it needs its full length. CLIP's causal mask hides any padding."""
         config = self.base.config
-        return tokenizer(
+        return self._tokenizer(
             list(prompts),
             padding="max_length" if config.model_type == "siglip" else "longest",
             max_length=config.text_config.max_position_embeddings,
@@ -60,19 +82,9 @@ class DualEncoder(nn.Module):
     def compile_layers(self, backend: str | None, mode: str | None) -> None:
         """Compile the vision layers one by one: they share their code, so all but the first reuse its graph."""
         if not self.is_compiled:
-            for layer in self.base.vision_model.encoder.layers:
+            for layer in transformer_layers(self.vision_tower):
                 layer.compile(backend=backend or "inductor", mode=mode)
         self.is_compiled = True
-
-    def adapter_config_for(self, checkpoint: Checkpoint) -> NullSpaceAdapterConfig:
-        """The adapter's config as PEFT saves it, with what `AutoPeftModel` needs to find the base model."""
-        return replace(
-            self.adapter_config,
-            base_model_name_or_path=checkpoint.name_or_path,
-            revision=checkpoint.revision,
-            auto_mapping={"base_model_class": type(self.base).__name__, "parent_library": type(self.base).__module__},
-            inference_mode=True,
-        )
 
     def adapter_state(self) -> dict[str, Tensor]:
         """A copy of the adapter's weights, under the names of PEFT's files."""
@@ -86,9 +98,15 @@ class DualEncoder(nn.Module):
         require(not wrong, f"The adapter's weights do not fit its config: {', '.join(wrong[:3])}.")
         set_peft_model_state_dict(self.peft_model, state)
 
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return self.checkpoint.load_tokenizer()
+
     def _embed(self, tower: nn.Module, projection: str, inputs: Tensor) -> Tensor:
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            pooled = tower(inputs).pooler_output.float()
+            output = tower(inputs)
+        # ViT has no pooler here, and uses its class token.
+        pooled = (output.last_hidden_state[:, 0] if output.pooler_output is None else output.pooler_output).float()
         with torch.autocast(self.device.type, enabled=False):
             if hasattr(self.base, projection):  # CLIP only
                 pooled = getattr(self.base, projection)(pooled)

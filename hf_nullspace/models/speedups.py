@@ -10,37 +10,40 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_nullspace.models.packed_linear import PackedLinear, can_pack
 
 
 def speed_up(model: Any, device: torch.device, dtype: torch.dtype) -> None:
-    """Change a CLIP or SigLIP model in place, for use under autocast to `dtype` with its own weights frozen."""
-    vision = model.vision_model
-    if hasattr(vision, "head"):
-        vision.head = ProbePooling(vision.head)
-    # Autocast would cast these weights again on every pass. Norms and the residual stream stay in float32.
-    for part in (vision.embeddings, vision.encoder, model.text_model.encoder):
-        for module in part.modules():
-            if isinstance(module, nn.Linear | nn.Conv2d):
-                module.to(dtype)
-    # Otherwise SigLIP's tokens come out transposed in memory, and stay so through every layer.
-    vision.embeddings.patch_embedding.to(memory_format=torch.channels_last)
-    if device.type == "cpu" and dtype == torch.bfloat16:
+    """Change a backbone in place, for use under autocast to `dtype` with its own weights frozen."""
+    if model.config.model_type == "siglip":
+        model.vision_model.head = ProbePooling(model.vision_model.head)
+    on_cpu = device.type == "cpu" and dtype == torch.bfloat16
+    if on_cpu:
         model.set_attn_implementation("nullspace_cpu")
-        if can_pack():
-            for tower in (vision, model.text_model):
-                _pack_layers(tower)
+    # Autocast would cast these weights again on every pass. Norms and the residual stream stay in float32.
+    for layer in transformer_layers(model):
+        for parent in list(layer.modules()):
+            linears = {name: child.to(dtype) for name, child in parent.named_children() if isinstance(child, nn.Linear)}
+            if on_cpu and can_pack():
+                _pack(parent, linears)
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            # Without channels last, SigLIP's tokens come out transposed in memory and stay so through every layer.
+            module.to(dtype=dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def _pack_layers(tower: Any) -> None:
-    fuse_gelu = tower.config.hidden_act == "gelu_pytorch_tanh"
-    for layer in tower.encoder.layers:
-        for name in ("q_proj", "k_proj", "v_proj", "out_proj"):
-            setattr(layer.self_attn, name, PackedLinear(getattr(layer.self_attn, name)))
-        layer.mlp.fc1, layer.mlp.fc2 = PackedLinear(layer.mlp.fc1, fuse_gelu), PackedLinear(layer.mlp.fc2)
-        if fuse_gelu:
-            layer.mlp.activation_fn = nn.Identity()
+def transformer_layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def _pack(parent: Any, linears: dict[str, nn.Linear]) -> None:
+    fuse_gelu = "fc1" in linears and parent.config.hidden_act == "gelu_pytorch_tanh"
+    for name, linear in linears.items():
+        setattr(parent, name, PackedLinear(linear, gelu=fuse_gelu and name == "fc1"))
+    if fuse_gelu:
+        parent.activation_fn = nn.Identity()
 
 
 class ProbePooling(nn.Module):

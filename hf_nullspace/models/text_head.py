@@ -2,27 +2,12 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from hf_nullspace.models.encoder import DualEncoder
-
-
-class Head(NamedTuple):
-    """One linear layer on unit image embeddings, in float32."""
-
-    weight: Tensor
-    bias: Tensor
-
-    def __call__(self, images_BD: Tensor) -> Tensor:
-        with torch.autocast(images_BD.device.type, enabled=False):
-            return nn.functional.linear(images_BD, self.weight, self.bias)
-
-    @staticmethod
-    def join(heads: "list[Head]") -> "Head":
-        return Head(torch.cat([head.weight for head in heads]), torch.cat([head.bias for head in heads]))
+from hf_nullspace.models.encoder import Encoder
+from hf_nullspace.models.head import Head
 
 
 def class_prompt(template: str, name: str) -> str:
@@ -44,37 +29,14 @@ def extend_prompts(prompts: list[str], added: list[str], tokenize: Callable[[lis
     return extended
 
 
-def prompt_head(encoder: DualEncoder, input_ids_CT: Tensor) -> Head:
+def prompt_head(encoder: Encoder, input_ids_CT: Tensor) -> Head:
     """The head that gives the checkpoint's own `logits_per_image` for these prompts."""
     weight_CD = encoder.embed_text(input_ids_CT) * encoder.base.logit_scale.exp()
     return Head(weight_CD, weight_CD.new_zeros(len(weight_CD)) + getattr(encoder.base, "logit_bias", 0))
 
 
 @torch.no_grad()
-def fixed_prompt_head(encoder: DualEncoder, input_ids_CT: Tensor) -> Head:
+def fixed_prompt_head(encoder: Encoder, input_ids_CT: Tensor) -> Head:
     """`prompt_head` without dropout or gradients, in bounded memory."""
     encoder.eval()
     return Head.join([prompt_head(encoder, chunk) for chunk in input_ids_CT.split(128)])
-
-
-class TaskModel(nn.Module):
-    """What one task trains: the cross-entropy of the scaled similarities to a fixed list of prompts.
-
-    All of the computation is inside `forward`, where mixed precision and gradient averaging expect it.
-    """
-
-    def __init__(self, encoder: DualEncoder, input_ids_CT: Tensor) -> None:
-        super().__init__()
-        self.encoder, self.input_ids_CT = encoder, input_ids_CT
-        self.config = encoder.base.config
-        self.fixed_head = None if encoder.adapts_text else fixed_prompt_head(encoder, input_ids_CT)
-
-    def forward(self, pixel_values: Tensor, labels: Tensor | None = None) -> dict[str, Tensor]:
-        images_BD = self.encoder.embed_images(pixel_values)
-        logits = (self.fixed_head or prompt_head(self.encoder, self.input_ids_CT))(images_BD)
-        if labels is None:
-            return {"logits": logits}
-        return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
-
-    def activation_checkpointing_enable(self, **options: Any) -> None:
-        self.encoder.base.activation_checkpointing_enable(**options)

@@ -11,6 +11,8 @@ from hf_nullspace.training.trainer import NullSpaceTrainer
 
 
 class TaskTrainer(NullSpaceTrainer):
+    ends_task = False  # `Method.learn` does, when it has settled on the weights
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.remove_callback(PrinterCallback)

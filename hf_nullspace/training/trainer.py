@@ -17,7 +17,6 @@ from hf_nullspace.methods import create_training_method
 from hf_nullspace.methods.base import Method
 from hf_nullspace.methods.probe import Probe, count_examples
 from hf_nullspace.runtime.distributed import own_share, world_size
-from hf_nullspace.runtime.stopwatch import Stopwatch
 from hf_nullspace.training.steps import ProjectedSteps
 
 _DIVERGED = "Training diverged: {} not finite. Lower the learning rate."
@@ -39,6 +38,7 @@ class NullSpaceTrainer(Trainer):
     """
 
     loss_is_scaled_for_ga = False
+    ends_task = True
     model: nn.Module
 
     def __init__(
@@ -50,7 +50,6 @@ class NullSpaceTrainer(Trainer):
     ) -> None:
         require(isinstance(method, str) or not method_args, "method_args go with a method's name, not with an object.")
         self.method = create_training_method(method, method_args) if isinstance(method, str) else method
-        self.stopwatch = Stopwatch()
         self._steps: ProjectedSteps | None = None
         super().__init__(*args, **kwargs)
         require(
@@ -63,17 +62,19 @@ class NullSpaceTrainer(Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         try:
-            with self.stopwatch.measure("train"):
-                output = super().train(*args, **kwargs)
+            output = super().train(*args, **kwargs)
         finally:
             if self._steps:
                 self._steps.remove()
             self._steps = None
         weights = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         require(torch.nn.utils.get_total_norm(weights, math.inf).isfinite(), _DIVERGED.format("the weights are"))
-        with self.stopwatch.measure("memory"):
-            self.method.end_task(Probe(self.model, self._sample_batches, self._probe_loss))
+        if self.ends_task:
+            self.method.end_task(self.probe())
         return output
+
+    def probe(self) -> Probe:
+        return Probe(self.model, self._sample_batches, self._probe_loss)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         optimizer = super().create_optimizer(*args, **kwargs)

@@ -1,29 +1,13 @@
 import logging
 import math
 
-import numpy as np
 import pytest
 import torch
 from datasets import ClassLabel
 from transformers import AutoImageProcessor, AutoModel, AutoTokenizer, TrainerCallback
 
 from hf_nullspace import ContinualClassifier, UsageError
-from tests.support import COLOURS, assert_identical, colour_image, colours, start, state_of
-
-
-def scores(classifier, images):
-    """One row per image, by class id."""
-    rows = [{p["label"]: p["score"] for p in row} for row in classifier.predict(images, top_k=99)]
-    return torch.tensor([[row[name] for name in classifier.classes] for row in rows])
-
-
-def folder_of(root, classes):
-    rng = np.random.default_rng(0)
-    for name, colour in classes.items():
-        (root / name).mkdir(parents=True)
-        for index in range(4):
-            colour_image(colour, rng, (20 + 9 * index, 40)).save(root / name / f"{index}.jpg")
-    return root
+from tests.support import COLOURS, assert_identical, colours, photo_folder, scores, start, state_of
 
 
 def test_zero_shot_scores_are_the_checkpoints_own(checkpoint):
@@ -40,19 +24,19 @@ def test_zero_shot_scores_are_the_checkpoints_own(checkpoint):
 
 def test_folders_add_classes_and_old_ids_stay(clip, tmp_path):
     classifier = start(clip, adapter_towers=["vision"])
-    classifier.learn(folder_of(tmp_path / "one", {"dog": "red", "café": "blue"}))
-    old_rows = classifier.head.weight.clone()
-    report = classifier.learn(folder_of(tmp_path / "two", {"ant": "green", " Dog": "red", "cafe\u0301": "blue"}))
+    classifier.learn(photo_folder(tmp_path / "one", {"dog": "red", "café": "blue"}))
+    old_rows = classifier.state.head["weight"].clone()
+    report = classifier.learn(photo_folder(tmp_path / "two", {"ant": "green", " Dog": "red", "cafe\u0301": "blue"}))
 
     assert classifier.classes == ["café", "dog", "ant"]
     assert classifier.tasks == [["café", "dog"], ["dog", "ant", "café"]]
-    assert (report.num_images, report.steps) == (12, 4)
-    assert torch.equal(classifier.head.weight[:2], old_rows)
+    assert (report.added, report.images_per_class, report.steps) == (["ant"], {"dog": 4, "ant": 4, "café": 4}, 4)
+    assert torch.equal(classifier.state.head["weight"][:2], old_rows)
 
 
 def test_predictions_have_the_documented_shape(clip, tmp_path):
     classifier = start(clip)
-    classifier.learn(folder_of(tmp_path, {"a": "red", "b": "blue", "c": "green"}))
+    classifier.learn(photo_folder(tmp_path, {"a": "red", "b": "blue", "c": "green"}))
     path = tmp_path / "a/0.jpg"
     (best_two,), (everything,) = classifier.predict([str(path)], top_k=2), classifier.predict(path)
 

@@ -40,6 +40,12 @@ def test_a_moved_model_predicts_the_same_without_its_text_tower(learned, saved, 
     assert loaded.predict(images) == learned.predict(images)
 
 
+def test_predicting_needs_no_memory(learned, saved, tasks):
+    (saved / "memory.safetensors").unlink()
+    images = tasks[0]["test"]["image"]
+    assert ContinualClassifier.from_pretrained(saved).predict(images) == learned.predict(images)
+
+
 def test_stock_peft_loads_the_adapter(learned, saved, clip):
     for model in (
         PeftModel.from_pretrained(AutoModel.from_pretrained(clip), saved),
@@ -56,13 +62,13 @@ def test_a_model_with_no_classes_saves_and_loads(clip, tmp_path):
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("fault", ["missing", "cut"])
-def test_a_missing_or_cut_file_is_named(name, fault, saved):
+def test_a_missing_or_cut_file_is_named(name, fault, saved, tasks):
     content = (saved / name).read_bytes()
     (saved / name).unlink()
     if fault == "cut":
         (saved / name).write_bytes(content[:-20])
     with pytest.raises(UsageError, match=name):
-        ContinualClassifier.from_pretrained(saved)
+        ContinualClassifier.from_pretrained(saved).learn(tasks[1])
 
 
 @pytest.mark.parametrize(
@@ -108,5 +114,5 @@ def test_no_token_is_saved_and_the_card_has_no_local_path(saved, clip):
 
 def test_a_model_asked_for_float32_stays_in_float32(clip, tmp_path):
     start(clip, bf16=False).save_pretrained(tmp_path)
-    assert ContinualClassifier.from_pretrained(tmp_path).hardware.dtype == torch.float32
-    assert ContinualClassifier.from_pretrained(tmp_path, bf16=True).hardware.dtype == torch.bfloat16
+    assert ContinualClassifier.from_pretrained(tmp_path).encoder.dtype == torch.float32
+    assert ContinualClassifier.from_pretrained(tmp_path, bf16=True).encoder.dtype == torch.bfloat16

@@ -4,7 +4,7 @@ import pytest
 
 from hf_nullspace.catalog import METHODS
 from hf_nullspace.cli import main
-from hf_nullspace.cli.flags import parse_settings
+from hf_nullspace.cli.parser import parse_settings
 from hf_nullspace.models.checkpoint import Checkpoint
 from tests.support import QUICK, flags, python
 
@@ -15,6 +15,7 @@ def settings(clip, colours_on_disk, tmp_path):
         "model_name_or_path": clip,
         "dataset_name": colours_on_disk,
         "num_tasks": 2,
+        "method": "dmnsp",
         "output_dir": tmp_path / "out",
     }
 
@@ -22,10 +23,10 @@ def settings(clip, colours_on_disk, tmp_path):
 def test_flags():
     words = ["a.yaml", "--bf16", "--seed=3", "--max-steps", "-1", "--adapter_towers", "vision", "text"]
     assert parse_settings(words) == (
-        "a.yaml",
+        ["a.yaml"],
         {"bf16": True, "seed": "3", "max_steps": "-1", "adapter_towers": ["vision", "text"]},
     )
-    assert parse_settings(["--prompt", "a {}"]) == (None, {"prompt": "a {}"})
+    assert parse_settings(["--prompt", "a {}"]) == ([], {"prompt": "a {}"})
 
 
 def test_list(capsys):

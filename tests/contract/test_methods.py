@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 from hf_nullspace import ContinualClassifier
 from hf_nullspace.catalog import METHODS
 from hf_nullspace.methods import create_method
-from tests.contract.worker import EXACT
-from tests.support import FAMILIES, assert_identical, launch_two, python, start, state_of
+from tests.contract.worker import CASES, EXACT
+from tests.support import assert_identical, launch_two, python, start, state_of
 
 every_method = pytest.mark.parametrize("method", METHODS)
-every_family = pytest.mark.parametrize("family", FAMILIES)
+every_case = pytest.mark.parametrize(("method", "family"), CASES)
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +51,7 @@ def test_its_settings_survive_json(method):
     assert create_method(method, json.loads(json.dumps(asdict(config)))).config == config
 
 
-@every_method
-@every_family
+@every_case
 def test_it_learns_and_frozen_weights_stay_frozen(method, family, checkpoints, tasks):
     classifier = start(checkpoints[family], method, num_train_epochs=10)
     frozen = {name: p.clone() for name, p in classifier.encoder.named_parameters() if "nullspace" not in name}
@@ -68,8 +67,7 @@ def test_it_learns_and_frozen_weights_stay_frozen(method, family, checkpoints, t
     assert_identical({name: classifier.encoder.get_parameter(name) for name in frozen}, frozen)
 
 
-@every_method
-@every_family
+@every_case
 def test_a_save_and_a_new_process_between_tasks_change_nothing(method, family, unbroken, one_process_per_task, tasks):
     expected = unbroken(method, family)
     resumed = ContinualClassifier.from_pretrained(one_process_per_task / f"{method}-{family}")
@@ -80,19 +78,19 @@ def test_a_save_and_a_new_process_between_tasks_change_nothing(method, family, u
 
 @pytest.mark.parametrize("method", [name for name, info in METHODS.items() if info.trains])
 def test_another_seed_gives_another_result(method, unbroken):
-    assert not torch.equal(unbroken(method, "clip").head.weight, unbroken(method, "clip", seed=1).head.weight)
+    assert not torch.equal(
+        unbroken(method, "clip").state.head["weight"], unbroken(method, "clip", seed=1).state.head["weight"]
+    )
 
 
-@every_method
-@every_family
+@every_case
 def test_two_processes_end_with_identical_weights(method, family, two_ranks):
     first, second = (load_file(two_ranks / f"{method}-{family}-default-{rank}") for rank in (0, 1))
     assert first["world_size"] == 2
     assert_identical(first, second)
 
 
-@every_method
-@every_family
+@every_case
 def test_two_processes_match_one_with_the_same_global_batch(method, family, two_ranks, unbroken):
     shared = load_file(two_ranks / f"{method}-{family}-exact-0")
     alone = unbroken(method, family, **EXACT).encoder.adapter_state()
@@ -106,8 +104,7 @@ def test_protect_keeps_two_processes_identical_and_projected(two_ranks):
     assert (first["change"] @ first["basis"]).norm() < 1e-5 * first["change"].norm()
 
 
-@every_method
-@every_family
+@every_case
 def test_a_prediction_does_not_depend_on_its_batch(method, family, unbroken, tasks):
     classifier, images = unbroken(method, family), [image for task in tasks for image in task["test"]["image"][:2]]
     images[1] = images[1].resize((50, 70))

@@ -12,16 +12,19 @@ from safetensors.torch import save_file
 from hf_nullspace import ContinualClassifier, protect
 from hf_nullspace.catalog import METHODS
 from hf_nullspace.runtime.distributed import rank, shut_down, world_size
-from tests.support import colour_tasks, start, state_of
+from tests.support import FAMILIES, VISION_ONLY, colour_tasks, start, state_of
 
+CASES = [
+    (name, family) for name, info in METHODS.items() for family in FAMILIES + VISION_ONLY * (not info.scores_by_text)
+]
 EXACT = {"bf16": False, "adapter_dropout": 0, "min_crop_area": 1, "learning_rate": 1e-3}
 
 
 def one_task(folder, checkpoints, task):
     data = colour_tasks()[int(task)]
-    for method, (family, checkpoint) in product(METHODS, checkpoints.items()):
+    for method, family in CASES:
         model = folder / f"{method}-{family}"
-        classifier = ContinualClassifier.from_pretrained(model) if int(task) else start(checkpoint, method)
+        classifier = ContinualClassifier.from_pretrained(model) if int(task) else start(checkpoints[family], method)
         classifier.learn(data)
         classifier.save_pretrained(model)
 
@@ -32,8 +35,8 @@ def all_tasks(folder, checkpoints):
         save_file(tensors | {"world_size": torch.tensor(world_size())}, folder / f"{name}-{rank()}")
 
     tasks, variants = colour_tasks(), {"default": {}, "exact": EXACT}
-    for method, (family, checkpoint), (variant, settings) in product(METHODS, checkpoints.items(), variants.items()):
-        classifier = start(checkpoint, method, per_device_train_batch_size=4, **settings)
+    for (method, family), (variant, settings) in product(CASES, variants.items()):
+        classifier = start(checkpoints[family], method, per_device_train_batch_size=4, **settings)
         for task in tasks:
             classifier.learn(task)
         save(f"{method}-{family}-{variant}", state_of(classifier))

@@ -58,5 +58,5 @@ def test_every_unreadable_image_is_named(tmp_path):
     Image.effect_noise((64, 64), 50).save(tmp_path / "good.jpg")
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "good.jpg").read_bytes()[:900])
     (tmp_path / "empty.png").touch()
-    with pytest.raises(UsageError, match=r"(?s)3 of 4 images.*cut\.jpg.*empty\.png.*absent\.png"):
+    with pytest.raises(UsageError, match=r"(?s)3 of the images.*cut\.jpg.*empty\.png.*absent\.png"):
         decode([tmp_path / name for name in ("good.jpg", "cut.jpg", "empty.png", "absent.png")], PREPROCESSING)

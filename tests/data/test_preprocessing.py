@@ -36,8 +36,7 @@ def test_batches_match_the_image_processor(name, sizes):
     preprocessing = Preprocessing.from_processor(PROCESSORS[name])
     expected = PROCESSORS[name](images, return_tensors="pt")["pixel_values"]
     pixels = decode(images, preprocessing)
-    # Fitting a photo resizes only its visible part, for which Pillow may order its two rounded passes the other way.
-    tolerance = 0.5 if pixels.shape[1:3] == preprocessing.size else 0.05
+    tolerance = 0.001 if pixels.shape[1:3] == preprocessing.size else 0.05
     assert grey_levels(preprocessing(pixels) - expected, preprocessing).mean() < tolerance
 
 

@@ -58,6 +58,12 @@ def test_a_frozen_model_has_no_transfer_and_one_last(train):
     assert [results["metrics"]["last"] for results in runs] == pytest.approx([runs[0]["zero_shot"]] * 2)
 
 
+def test_a_vision_only_backbone_has_no_zero_shot(train, checkpoints):
+    results = train(recipe="cifar100/soft_nullspace", model_name_or_path=checkpoints["dinov2"])
+    assert (results["zero_shot"], results["initial_accuracy"], results["metrics"]["fwt"]) == (None, None, None)
+    assert results["metrics"]["last"] == 100
+
+
 def test_multitask_has_one_row(train):
     results = train(recipe="cifar100/multitask")
     assert [len(row) for row in results["accuracy_matrix"]] == [3] and len(results["tasks"]) == 3
@@ -99,7 +105,7 @@ def test_a_stopped_run_ends_as_an_unbroken_one(hook, task, train, tmp_path, monk
 def test_validation_images_come_from_the_training_split(train):
     results = train(validation_per_class=3)
     assert results["test_sizes"] == [6] * 3
-    assert [record["num_images"] for record in results["history"]] == [10] * 3
+    assert [sum(record["images_per_class"].values()) for record in results["history"]] == [10] * 3
 
 
 def test_two_processes_count_each_test_image_once(train, settings, tmp_path):
@@ -117,9 +123,11 @@ def test_two_processes_count_each_test_image_once(train, settings, tmp_path):
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_shipped_recipe_runs(name, checkpoints, tmp_path):
     small = {"max_train_per_class": 2, "max_eval_per_class": 1, "num_train_epochs": 1, "output_dir": str(tmp_path)}
-    data = {"dataset_name": str(CIFAR100), "max_classes": 20} if name.startswith("cifar100") else {}
+    data = {"dataset_name": str(CIFAR100), "max_classes": 20} if name != "quickstart" else {}
     results = run(load_recipe(name, small | data | {"model_name_or_path": checkpoints["siglip"]}))
-    assert results["tasks"][0] == (["television", "apple"] if data else ["0", "1"])
+    assert results["tasks"][0][:2] == {"quickstart": ["0", "1"], "look_alike": ["baby", "girl"]}.get(
+        name, ["television", "apple"]
+    )
     assert ContinualClassifier.from_pretrained(tmp_path / "model").classes == [
         n for task in results["tasks"] for n in task
     ]

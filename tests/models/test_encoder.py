@@ -9,8 +9,10 @@ from torch.testing import assert_close
 from transformers import AutoModel, AutoTokenizer
 
 from hf_nullspace import NullSpaceAdapterConfig
-from hf_nullspace.models.encoder import DualEncoder
-from hf_nullspace.models.text_head import TaskModel, class_prompt
+from hf_nullspace.models.checkpoint import Checkpoint
+from hf_nullspace.models.encoder import Encoder
+from hf_nullspace.models.task_model import TaskModel
+from hf_nullspace.models.text_head import class_prompt
 from hf_nullspace.runtime.precision import in_float32
 
 PROMPTS = ["a cat", "a much longer prompt", "bee"]
@@ -20,12 +22,14 @@ def build(checkpoint, dtype):
     """The task model, and stock PEFT with the same adapter weights."""
     torch.manual_seed(0)
     config = NullSpaceAdapterConfig(bottleneck=8, dropout=0)
-    encoder = DualEncoder(AutoModel.from_pretrained(checkpoint), config, torch.device("cpu"), dtype, seed=0)
+    encoder = Encoder(
+        Checkpoint.find(checkpoint), AutoModel.from_pretrained(checkpoint), config, torch.device("cpu"), dtype, seed=0
+    )
     state = {name: torch.randn_like(tensor) * 0.2 for name, tensor in encoder.adapter_state().items()}
     encoder.load_adapter_state(state)
     stock = get_peft_model(AutoModel.from_pretrained(checkpoint), config)
     set_peft_model_state_dict(stock, state)
-    return TaskModel(encoder, encoder.tokenize(AutoTokenizer.from_pretrained(checkpoint), PROMPTS)), stock
+    return TaskModel(encoder, encoder.tokenize(PROMPTS)), stock
 
 
 def gradient(loss, model):
@@ -60,7 +64,7 @@ def test_in_float32_rounds_nothing_but_the_stored_weights(checkpoint):
 
     with in_float32(model):
         actual = model(pixel_values)["logits"]
-    expected = stock(input_ids=model.input_ids_CT, pixel_values=pixel_values).logits_per_image
+    expected = stock(input_ids=model.targets, pixel_values=pixel_values).logits_per_image
     assert_close(actual, expected, atol=1e-4, rtol=0)
     assert_close(model.state_dict(), before, atol=0, rtol=0)
 

@@ -1,0 +1,54 @@
+"""A stand-alone folder for `transformers.pipeline("image-classification", ..., trust_remote_code=True)`."""
+
+import os
+import re
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from hf_nullspace.classifier.state import ModelState
+from hf_nullspace.errors import require
+from hf_nullspace.files import is_vacant
+from hf_nullspace.models.checkpoint import load_verified
+from hf_nullspace.models.modeling_nullspace_classifier import NullSpaceClassifier, NullSpaceClassifierConfig
+
+
+def export_model(state: ModelState, folder: str | os.PathLike[str]) -> None:
+    """Write the float32 vision tower, its adapters, the head and the image processor to a new or empty folder."""
+    folder, manifest, adapter = Path(folder).expanduser(), state.manifest, state.adapter_config
+    require(is_vacant(folder), f"{folder} is not empty. Export to a new folder; nothing in this one was touched.")
+    require(len(manifest.classes) > 1, "A model needs two classes to be exported: a pipeline scores one by a sigmoid.")
+    base = load_verified(manifest.base_model, manifest.base_model, manifest.base_fingerprint)
+    tower = getattr(base, "vision_model", base)
+    prefix = "" if tower is base else "vision_model."
+
+    targets = [name for name, _ in tower.named_modules() if re.fullmatch(adapter.target_modules, prefix + name)]
+    layers = dict(name.rsplit(".", 1) for name in targets if not name.endswith(".mlp"))
+    config = NullSpaceClassifierConfig(
+        vision_config=tower.config,
+        projection_dim=base.config.projection_dim if hasattr(base, "visual_projection") else None,
+        adapted_layers=layers,
+        bottleneck=adapter.bottleneck,
+        adapter_scale=adapter.scale,
+        adapter_bias=adapter.use_bias,
+        id2label=dict(enumerate(manifest.classes)),
+        label2id={name: class_id for class_id, name in enumerate(manifest.classes)},
+    )
+    config.vision_config.name_or_path = ""  # it may be a local path
+
+    model = NullSpaceClassifier(config)
+    model.tower.load_state_dict(tower.state_dict())
+    model.classifier.load_state_dict(state.head)
+    if config.projection_dim:
+        model.projection.load_state_dict(base.visual_projection.state_dict())
+    for layer, module in zip(layers, model.adapters, strict=True):
+        stored = f"base_model.model.{prefix}{layer}.mlp.nullspace_"
+        module.load_state_dict({key: state.adapter[stored + key] for key in module.state_dict()})
+
+    NullSpaceClassifierConfig.register_for_auto_class()
+    NullSpaceClassifier.register_for_auto_class("AutoModelForImageClassification")
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=folder) as scratch:  # a failure leaves the folder empty
+        model.save_pretrained(scratch)
+        manifest.base_model.load_image_processor().save_pretrained(scratch)
+        for path in list(Path(scratch).iterdir()):
+            path.rename(folder / path.name)

@@ -1,0 +1,59 @@
+"""What a classifier says of a task that it has learned, and of labelled images that it is tested on."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from hf_nullspace.reporting.summaries import learn_summary
+
+# Fewer images than this say too little about an accuracy.
+MIN_TRIAL_IMAGES = 10
+
+
+@dataclass(frozen=True)
+class TaskReport:
+    """What one call of `learn` did. Printing it gives the report of the `learn` command."""
+
+    images_per_class: dict[str, int]
+    added: list[str]
+    """Those of the task's classes that are new."""
+    num_old_classes: int
+    steps: int
+    batch_size: int | None
+    loss: float | None
+    """The mean training loss."""
+    accuracy: dict[str, Any] | None
+    """As from `evaluate`, on images of this task; `held_out` says whether the model was fitted to them."""
+    old_classes: dict[str, Any] | None
+    """The accuracy on old classes `before` and `after`, which is an estimate unless `measured` is true."""
+    seconds: dict[str, float]
+    method: dict[str, Any]
+    """The method's own account, such as the size of its bases."""
+    evaluation: dict[str, Any] | None = None
+    """What `evaluate` gives for the task's `eval_data`."""
+
+    def __str__(self) -> str:
+        return learn_summary(asdict(self))
+
+
+def tally(pairs: Iterable[tuple[str, str]], tasks: list[list[str]]) -> dict[str, Any]:
+    """Accuracies in per cent, from pairs of a true and a predicted class name."""
+    counts = Counter(pairs)
+    totals: Counter[str] = Counter()
+    for (truth, _), count in counts.items():
+        totals[truth] += count
+
+    def accuracy(names: Iterable[str]) -> float | None:
+        tested = sum(totals[name] for name in names)
+        return 100 * sum(counts[name, name] for name in names) / tested if tested else None
+
+    known = {name for task in tasks for name in task}
+    return {
+        "accuracy": accuracy(totals),
+        "num_images": totals.total(),
+        "per_class": {name: accuracy([name]) for name in totals},
+        "per_task": [accuracy(task) for task in tasks],
+        "confusions": [{"class": a, "taken_for": b, "images": n} for (a, b), n in counts.most_common() if a != b],
+        "unknown_classes": [name for name in totals if name not in known],
+    }

@@ -1,0 +1,118 @@
+"""The command line's words, as a namespace."""
+
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Sequence
+from typing import Any
+
+from hf_nullspace import __version__
+from hf_nullspace.errors import UsageError, require
+
+_TRAIN_HELP = """\
+RECIPE is a YAML file or a name from `hf-nullspace list recipes`; the default is quickstart.
+Run again with the same --output_dir and settings, it resumes after the last finished task.
+
+Every key of a recipe is also a flag. The usual ones:
+  --model_name_or_path ID   a checkpoint: a Hub id or a folder
+  --dataset_name ID         a Hub id, a local copy of one, a folder of class folders, or digits
+  --num_tasks N             how many tasks the classes are shared among
+  --class_order ORDER       a seed, or a list of ids or names
+  --max_classes N, --max_train_per_class N, --max_eval_per_class N
+                            shrink any recipe
+  --method NAME             one of `hf-nullspace list methods`
+  --method_args.KEY VALUE   a setting of that method, such as --method_args.zeta 10
+  --output_dir DIR          the default is runs/RECIPE
+  --learning_rate, --num_train_epochs, --per_device_train_batch_size, --seed, --bf16, ...
+                            the fields of transformers.TrainingArguments
+"""
+_LEARN_HELP = """\
+Adds DATA's classes to the model in the folder MODEL, or starts a model there. It needs no flags.
+DATA is a folder with one folder of images per class, or a dataset.
+
+  --eval_data DATA          labelled images on which to measure the effect on old classes
+  --from SOURCE             start MODEL as a copy of another model, a folder or a Hub id (with --revision)
+  --model_name_or_path ID   the checkpoint that a new model starts from
+  --method NAME             the method of a new model
+  --image_column, --label_column, --base_model, --method_args.KEY, --prompt, --adapter_*
+  --learning_rate, --num_train_epochs, --per_device_train_batch_size, --seed, --bf16, ...
+"""
+
+
+def parse_command(words: Sequence[str]) -> Namespace:
+    parser = _parser()
+    args, rest = parser.parse_known_args(words)
+    if args.command == "train":
+        positionals, args.settings = parse_settings(rest)
+        require(len(positionals) <= 1, f"Expected one RECIPE and then --KEY VALUE pairs, not {positionals}.")
+        args.recipe = positionals[0] if positionals else None
+    elif args.command == "learn":
+        positionals, args.settings = parse_settings(rest)
+        if len(positionals) != 2:
+            raise UsageError(f"Expected MODEL DATA and then --KEY VALUE pairs, not {positionals}.")
+        args.model, args.data = positionals
+    else:
+        return parser.parse_args(words)
+    return args
+
+
+def parse_settings(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """The words before the first flag, and the flags as text, for keys that only their reader knows.
+
+    A flag with no value is true, and one with several is a list. `--key=value` and `--a-key` work too.
+    """
+    positionals: list[str] = []
+    flags: dict[str, list[str]] = {}
+    values = positionals
+    for word in words:
+        if word.startswith("--"):
+            key, equals, value = word[2:].partition("=")
+            key = key.replace("-", "_")
+            require(key not in flags, f"--{key} is given twice.")
+            values = flags[key] = [value] if equals else []
+        else:
+            values.append(word)
+    return positionals, {key: (text if len(text) > 1 else text[0]) if text else True for key, text in flags.items()}
+
+
+def _parser() -> ArgumentParser:
+    description = "Teach a CLIP-like model new classes without old images."
+    parser = ArgumentParser(prog="hf-nullspace", description=description, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, *parents: ArgumentParser, **options: Any) -> ArgumentParser:
+        options = {"description": summary, "formatter_class": RawDescriptionHelpFormatter, **options}
+        return commands.add_parser(name, help=summary, parents=parents, allow_abbrev=False, **options)
+
+    as_json, local, source, base, running = (ArgumentParser(add_help=False) for _ in range(5))
+    as_json.add_argument("--json", action="store_true", help="print one JSON value")
+    local.add_argument("model", metavar="MODEL", help="a model folder")
+    source.add_argument("model", metavar="MODEL", help="a model folder or a Hub id")
+    source.add_argument("--revision", help="a branch, tag or commit of a Hub id")
+    base.add_argument("--base_model", help="where the base model is now, if it has moved")
+    running.add_argument("--bf16", metavar="true|false", help="by default, on where the hardware has it")
+    running.add_argument("--use_cpu", action="store_const", const=True)
+    running.add_argument("--per_device_eval_batch_size", metavar="N")
+
+    command("learn", "add classes to a model", usage="%(prog)s MODEL DATA [--KEY VALUE ...]", description=_LEARN_HELP)
+    predict = command("predict", "classify images", source, base, running, as_json)
+    predict.add_argument("paths", metavar="PATH", nargs="+", help="an image file, or a folder with images at any depth")
+    predict.add_argument("--top_k", type=int, default=5, metavar="K", help="classes per image (default: 5)")
+    predict.add_argument("--task", metavar="T", help="for task-incremental models only")
+    evaluate = command("evaluate", "measure accuracy on labelled images", source, base, running, as_json)
+    evaluate.add_argument("data", metavar="DATA", help="a folder of class folders, or a dataset")
+    evaluate.add_argument("--image_column")
+    evaluate.add_argument("--label_column")
+    command("info", "describe a model", source, as_json)
+    change = command("classes", "list, rename or remove classes", local).add_mutually_exclusive_group()
+    change.add_argument("--rename", nargs=2, metavar=("OLD", "NEW"), action="append", default=[])
+    change.add_argument("--remove", metavar="NAME", action="append", default=[])
+    command("undo", "go back to the state before the last change", local)
+    export = command("export", "write a model that runs without this package", source, base)
+    export.add_argument("folder", metavar="DIR", help="a new or empty folder")
+    push = command("push", "upload a model and its card; private by default", source, base)
+    push.add_argument("repo_id", metavar="REPO_ID")
+    push.add_argument("--public", action="store_true")
+    push.add_argument("--include_base", action="store_true", help="let a public upload have a local base model in it")
+    command("train", "run a sequence of tasks", usage="%(prog)s [RECIPE] [--KEY VALUE ...]", description=_TRAIN_HELP)
+    command("list", "show the methods or the recipes", as_json).add_argument("what", choices=["methods", "recipes"])
+    return parser

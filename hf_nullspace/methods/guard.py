@@ -1,0 +1,111 @@
+"""Judging a model on its new classes and on old ones whose images are gone.
+
+Drift on old classes can only be estimated from new images. When an update is large the estimate fails, old classes
+collapse, and the user has no old image with which to notice. So an update is kept only if it passes here.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from hf_nullspace.methods.lesson import Lesson, Trial
+from hf_nullspace.models.class_statistics import ClassStatistics
+from hf_nullspace.models.gaussian_head import Fit, fit_gaussian_head
+from hf_nullspace.runtime.distributed import from_main
+
+# About this many real images, and as many stand-ins for old ones, are tried.
+_TRIALS = 1500
+# The cross-entropy, in nats, that an update must save on held-out images. One that brings less is only a risk.
+_MIN_GAIN = 0.005
+# The most that an update may move the task's images relative to one another, as a share of their spread. The drift's
+# fit assumes that directions in which those images do not vary stay as they are, which large updates belie.
+_MAX_RESHAPING = 0.5
+# The points of accuracy that old classes may lose to an update.
+_TOLERANCE = 2.0
+
+
+def hold_out(labels_N: Tensor, generator: torch.Generator) -> Tensor:
+    """A mask of the images that an adapter does not train on: about an eighth of each class, and 50 to 400 in all."""
+    share = min(min(max(len(labels_N) / 8, 50), 400) / len(labels_N), 0.5)
+    counts_C = labels_N.bincount()
+    return _rank_in_class(labels_N, generator) < (counts_C * share).ceil().minimum(counts_C // 2)[labels_N]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The statistics and the head that go with one set of weights, and how they do on the trials."""
+
+    z_ND: Tensor
+    """The embeddings of all the task's images."""
+    statistics: ClassStatistics
+    fit: Fit
+    labels_N: Tensor
+    real_N: Tensor
+    """True for a real image of this task, false for a stand-in for an old one."""
+    num_old: int
+
+    def improves_on(self, frozen: "Candidate") -> bool:
+        """Whether the update from `frozen` to this is useful on held-out new images, and safe for old classes."""
+        if self._new_loss() > frozen._new_loss() - _MIN_GAIN:
+            return False
+        if self.real_N.all():  # no old class is without images
+            return True
+        reshaping = ((self.z_ND - frozen.z_ND).var(0).sum() / frozen.z_ND.var(0).sum()).sqrt()
+        return bool(reshaping <= _MAX_RESHAPING) and self._old_accuracy() >= frozen._old_accuracy() - _TOLERANCE
+
+    def held_out(self) -> Trial:
+        rows_N = self.real_N & self._informative()
+        return Trial(self.labels_N[rows_N], self.fit.logits_NC[rows_N].argmax(1))
+
+    def effect_on_old(self, frozen: "Candidate") -> tuple[float, float] | None:
+        """The stand-ins' accuracy among the old classes under the old weights, and among all classes now."""
+        if not (~self.real_N & self._informative()).any():
+            return None
+        return frozen._old_accuracy(self.num_old), self._old_accuracy()
+
+    def _informative(self) -> Tensor:
+        return self.statistics.counts_C[self.labels_N] > 1
+
+    def _new_loss(self) -> float:
+        return float(nn.functional.cross_entropy(self.fit.logits_NC[self.real_N], self.labels_N[self.real_N]))
+
+    def _old_accuracy(self, candidates: int | None = None) -> float:
+        """A class of one image cannot be left out of itself, so it counts only if no other can."""
+        rows_N = ~self.real_N & self._informative()
+        rows_N = rows_N if rows_N.any() else ~self.real_N
+        return 100 * float((self.fit.logits_NC[rows_N, :candidates].argmax(1) == self.labels_N[rows_N]).double().mean())
+
+
+class Examiner:
+    """Puts each set of weights through the same trials: real images among `usable_N`, and the same random draws."""
+
+    def __init__(self, lesson: Lesson, num_old: int, usable_N: Tensor) -> None:
+        self.lesson, self.num_old = lesson, num_old
+        present_C = lesson.labels.unique()
+        usable = torch.nonzero(usable_N)[:, 0]
+        self.rows = usable[_rank_in_class(lesson.labels[usable], lesson.generator()) < _per_class(len(present_C))]
+        absent_C = torch.nonzero(~torch.isin(torch.arange(num_old), present_C))[:, 0]
+        self.old_labels = absent_C.repeat(_per_class(len(absent_C)))
+
+    def examine(self, old: ClassStatistics, z_ND: Tensor) -> Candidate:
+        """Fit the head for the task's embeddings `z_ND` and the old statistics as they stand under the same weights."""
+        statistics = old.add(z_ND, self.lesson.labels)
+        trials_ND = z_ND[self.rows]
+        if len(self.old_labels):
+            trials_ND = torch.cat([trials_ND, old.sample(self.old_labels, self.lesson.generator())])
+        labels_N = torch.cat([self.lesson.labels[self.rows], self.old_labels])
+        fit = from_main(fit_gaussian_head(statistics, self.lesson.text_head(), trials_ND, labels_N))
+        return Candidate(z_ND, statistics, fit, labels_N, torch.arange(len(labels_N)) < len(self.rows), self.num_old)
+
+
+def _per_class(num_classes: int) -> int:
+    return min(max(_TRIALS // max(num_classes, 1), 2), 100)
+
+
+def _rank_in_class(labels_N: Tensor, generator: torch.Generator) -> Tensor:
+    """Each image's place in a random order of its own class."""
+    shuffled_N = torch.randperm(len(labels_N), generator=generator)
+    order_N = shuffled_N[labels_N[shuffled_N].argsort(stable=True)]
+    counts_C = labels_N.bincount()
+    return order_N.argsort() - (counts_C.cumsum(0) - counts_C)[labels_N]

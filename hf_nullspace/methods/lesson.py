@@ -1,0 +1,63 @@
+"""What a method may do with one task of a `ContinualClassifier`, and what it hands back."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from hf_nullspace.methods.probe import Probe
+from hf_nullspace.models.head import Head
+
+
+class Lesson(Protocol):
+    """A task's images, and the model that is to learn them. Every process must make the same calls."""
+
+    model: nn.Module
+    labels: Tensor
+    """Each image's class id."""
+    num_classes: int
+    """Old and new."""
+    can_train: bool
+    """False if the settings ask for no steps, or there is one class in all."""
+
+    def generator(self) -> torch.Generator:
+        """A new generator, whose seed depends only on the run's seed and the task's index."""
+        ...
+
+    def embed(self, rows: Tensor) -> Tensor:
+        """The unit embeddings of these images, on the CPU."""
+        ...
+
+    def text_head(self) -> Head | None:
+        """The head of all classes' prompts under the current weights, on the CPU; None without a text tower."""
+        ...
+
+    def train(self, rows: Tensor, classes: Tensor, head: Head | None = None) -> Probe:
+        """Train on these images with cross-entropy over `classes` (sorted ids), scored by prompts or by `head`."""
+        ...
+
+    def keep(self, share: float) -> None:
+        """Set the weights to those before the task, plus this share of what training changed."""
+        ...
+
+    def timed(self) -> AbstractContextManager[None]:
+        """Count a block as the method's own work in the task's seconds."""
+        ...
+
+
+class Trial(NamedTuple):
+    """The true and the predicted class ids of some images."""
+
+    labels: Tensor
+    predictions: Tensor
+
+
+@dataclass(frozen=True)
+class Outcome:
+    head: Head
+    held_out: Trial | None = None
+    """How the head does on images of the task that it was not fitted to."""
+    old_accuracy: tuple[float, float] | None = None
+    """An estimate of the accuracy on old classes before and after the task, in per cent."""

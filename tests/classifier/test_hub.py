@@ -1,0 +1,91 @@
+"""The real client against a stand-in Hub. It reads its address at import, so each step is a process."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from huggingface_hub import ModelCard
+
+from hf_nullspace import ContinualClassifier
+from tests.stand_in_hub import StandInHub
+from tests.support import QUICK, flags, photo_folder, python
+
+
+@pytest.fixture
+def hub():
+    with StandInHub() as server:
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def command(hub, tmp_path):
+    def run(*words, cache="cache", status=0):
+        return python("-m", "hf_nullspace", *words, status=status, cwd=tmp_path, env=hub.environment(tmp_path / cache))
+
+    return run
+
+
+@pytest.fixture
+def base_on_hub(hub, clip):
+    hub.private["lab/clip"] = False
+    hub.commit("lab/clip", {path.name: path.read_bytes() for path in Path(clip).iterdir()})
+    return "lab/clip"
+
+
+@pytest.mark.parametrize("base", ["on the Hub", "local"])
+def test_push_pull_predict_learn_and_push_again(base, hub, command, base_on_hub, clip, tmp_path):
+    photo_folder(tmp_path / "may", {"robin": "red", "<b>jay": "blue"})
+    photo_folder(tmp_path / "june", {"finch": "green"})
+    base = base_on_hub if base == "on the Hub" else str(shutil.copytree(clip, tmp_path / "base"))
+    command("learn", "birds", "may", "--model_name_or_path", base, "--eval_data", tmp_path / "may")
+    first = command("push", "birds", "me/birds").stdout.strip().rpartition("/")[2]
+    expected = json.loads(command("predict", "birds", "may", "--json").stdout)
+    shutil.rmtree(tmp_path / "base", ignore_errors=True)
+
+    assert json.loads(command("predict", "me/birds", "may", "--json", cache="empty").stdout) == expected
+    assert not [name for name in hub.downloads if "birds" in name and re.search("memory|README|tokenizer", name)]
+    command("learn", "copy", "june", "--from", "me/birds", cache="empty")
+    command("push", "copy", "me/birds", cache="empty")
+
+    check = f"""
+from hf_nullspace import ContinualClassifier as C
+assert C.from_pretrained("me/birds").classes == ["<b>jay", "robin", "finch"]
+assert C.from_pretrained("me/birds", revision="{first}").classes == ["<b>jay", "robin"]
+"""
+    card = ModelCard(hub.files("me/birds", first)["README.md"].decode())
+    shutil.copy(tmp_path / "june/finch/0.jpg", tmp_path / "photo.jpg")
+    usage = re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1]
+    output = python("-c", check + usage, cwd=tmp_path, env=hub.environment(tmp_path / "third")).stdout
+    assert output.startswith("[[{'label': 'finch'")
+
+    assert hub.private["me/birds"]
+    assert [(result.dataset_name, result.metric_value) for result in card.data.eval_results] == [("may", 100)]
+    assert card.data.base_model == (base if base == base_on_hub else None)
+    for files in hub.commits["me/birds"].values():
+        assert not [name for name in files if name.startswith("undo")]
+        assert not [
+            name for name, content in files.items() if re.search(b"hf_secret|" + bytes(tmp_path.parent), content)
+        ]
+
+
+def test_nothing_becomes_public_unasked(hub, command, base_on_hub, clip, tasks, tmp_path):
+    classifier = ContinualClassifier.from_base(clip)
+    classifier.learn(tasks[0])
+    classifier.save_pretrained(tmp_path / "model")
+    before = hub.files(base_on_hub)
+
+    assert "exists and is public" in command("push", "model", base_on_hub, status=2).stderr
+    assert "would be published" in command("push", "model", "me/open", "--public", status=2).stderr
+    assert hub.files(base_on_hub) == before and "me/open" not in hub.commits
+    command("push", "model", "me/open", "--public", "--base_model", base_on_hub)
+    assert not hub.private["me/open"] and not [name for name in hub.files("me/open") if "/" in name]
+
+
+def test_a_run_uploads_its_last_model(hub, command, base_on_hub, tmp_path):
+    command("train", *flags(QUICK), "--model_name_or_path", base_on_hub, "--output_dir", "run", "--push_to_hub")
+    last = json.loads((tmp_path / "run/results.json").read_text())["metrics"]["last"]
+    (result,) = ModelCard(hub.files("me/run")["README.md"].decode()).data.eval_results
+    assert hub.private["me/run"] and (result.dataset_name, result.metric_value) == ("digits", pytest.approx(last))

@@ -1,0 +1,127 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from hf_nullspace.catalog import METHODS
+from hf_nullspace.cli import main
+from tests.support import photo_folder, python
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    photo_folder(tmp_path / "one", {"dog": "red", "cat": "blue"}, count=6)
+    photo_folder(tmp_path / "two", {"ant": "green", "no": "yellow"}, count=6)
+
+    def run(*words, status=0):
+        capsys.readouterr()
+        actual = main(list(map(str, words)))
+        output = capsys.readouterr()
+        assert actual == status, output.err
+        return output
+
+    return run
+
+
+@pytest.fixture
+def model(command, clip):
+    command("learn", "model", "one", "--model_name_or_path", clip)
+    return "model"
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_whole_workflow(method, command, clip):
+    start = ["--model_name_or_path", clip, "--method", method]
+    assert "Started a new model in model" in command("learn", "model", "one", *start).out
+    report = command("learn", "model", "two", *start, "--eval_data", "one").out
+    assert "Old classes, measured" in report and "Confused with old classes" in report and "Updated" in report
+
+    info = json.loads(command("info", "model", "--json").out)
+    assert (info["base_model"], info["method"], info["stored_images"]) == (clip, method, 0)
+    assert (info["classes"], info["tasks"]) == (["cat", "dog", "ant", "no"], [["cat", "dog"], ["ant", "no"]])
+    assert "ant, no" in command("info", "model").out
+
+    rows = json.loads(command("predict", "model", "two", "--json").out)
+    assert all(sum(p["score"] for p in row["predictions"]) == pytest.approx(1) for row in rows)
+    right = [row["path"].split("/")[1] == row["predictions"][0]["label"] for row in rows]
+    result = json.loads(command("evaluate", "model", "two", "--json").out)
+    assert (result["num_images"], result["accuracy"]) == (12, pytest.approx(100 * sum(right) / 12))
+    assert result["per_class"] == pytest.approx({"ant": 100 * sum(right[:6]) / 6, "no": 100 * sum(right[6:]) / 6})
+    assert result["per_task"] == [None, result["accuracy"]]
+
+    command("classes", "model", "--rename", "no", "007")
+    assert command("classes", "model", "--remove", "cat").out.split() == ["0", "dog", "1", "ant", "2", "007"]
+    command("undo", "model")
+    assert command("classes", "model").out.split()[1::2] == ["cat", "dog", "ant", "007"]
+
+
+def test_the_default_methods_report_labels_its_estimate(command, model, tmp_path):
+    photo_folder(tmp_path / "three", {"puppy": "red", "ant": "green"}, count=8)
+    report = command("learn", model, "three").out
+    assert "16 held-out images" in report and "puppy as dog" in report
+    assert "Old classes, an estimate from their statistics: 100.0% before" in report and "did not train" in report
+
+
+def test_predict_answers_for_the_readable_images_and_fails(command, model, tmp_path):
+    (tmp_path / "one/cat/1.jpg").write_text("not an image")
+    output = command("predict", model, "one", "absent.png", "--json", "--top_k", 1, status=2)
+    assert [len(row["predictions"]) for row in json.loads(output.out)] == [1] * 11
+    assert "one/cat/1.jpg" in output.err and "absent.png" in output.err
+    assert command("predict", model, "one/dog/0.jpg").out.startswith("one/dog/0.jpg\tdog ")
+
+
+def test_evaluate_counts_unknown_classes_as_wrong(command, model, tmp_path):
+    photo_folder(tmp_path / "three", {"DOG": "red", "fox": "green"})
+    output = command("evaluate", model, "three").out
+    assert "8 images: 50.00%" in output and "count as wrong: fox" in output
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("learn one two", "neither empty nor a saved model"),
+        ("learn model one/absent", "does not exist"),
+        ("learn fresh one/absent --from model", "does not exist"),
+        ("learn model two --method dmnsp", "cannot change to 'dmnsp'"),
+        ("learn model two --method_args.softness 5", "cannot change"),
+        ("learn model two --adapter_bottleneck 5", "adapter_bottleneck=64"),
+        ("learn model two --from model", "holds one already"),
+        ("learn model two --eval_dat one", "Did you mean 'eval_data'"),
+        ("learn model", "Expected MODEL DATA"),
+        ("predict absent one", "not a saved model"),
+        ("predict model absent.png", "no such file"),
+        ("predict model model", "no image under"),
+        ("predict model one --task 1", "task-incremental"),
+        ("classes model --remove cow", "Unknown class 'cow'"),
+        ("undo model", "no earlier state"),
+        ("undo absent", "not a saved model"),
+        ("export model one", "is not empty"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(words, message, command, model, tmp_path):
+    def everything():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    before = everything()
+    assert message in command(*words.split(), status=2).err
+    assert everything() == before
+
+
+def test_two_learns_at_once_lose_no_class(command, model, tmp_path):
+    photo_folder(tmp_path / "three", {"owl": "black"})
+    processes = [
+        subprocess.Popen([sys.executable, "-m", "hf_nullspace", "learn", model, data]) for data in ("two", "three")
+    ]
+    assert [process.wait(300) for process in processes] == [0, 0]
+    assert set(json.loads(command("info", model, "--json").out)["classes"]) == {"cat", "dog", "ant", "no", "owl"}
+
+
+def test_predict_imports_no_training_code(model, tmp_path):
+    process = python("-X", "importtime", "-m", "hf_nullspace", "predict", model, "one/dog/0.jpg", cwd=tmp_path)
+    assert not {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()} & {
+        "datasets",
+        "wandb",
+        "evaluate",
+    }

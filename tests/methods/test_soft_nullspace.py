@@ -1,0 +1,107 @@
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from hf_nullspace import ContinualClassifier, UsageError, protect, split_tasks
+from hf_nullspace.methods.guard import Candidate, hold_out
+from hf_nullspace.methods.soft_nullspace import soft_projector
+from tests.support import assert_identical, colours, start, state_of
+
+
+@pytest.fixture(scope="module")
+def large_tasks():
+    return split_tasks(colours(train=40, test=10), 3)
+
+
+def diagonal(*values):
+    return torch.diag(torch.tensor(values, dtype=torch.float64))
+
+
+def test_projector_worked_numbers():
+    # The median is 2, so with n = 10 and softness 100 an eigenvalue e keeps 1 / (1 + e / 20).
+    assert_close(soft_projector(diagonal(180, 2, 0), 10, 100), diagonal(0.1, 1 / 1.1, 1))
+    assert_close(soft_projector(7 * diagonal(180, 2, 0), 10, 100), diagonal(0.1, 1 / 1.1, 1))
+
+
+def test_a_zero_median_blocks_nothing_fully():
+    assert_close(soft_projector(diagonal(3, 0, 0), 1, 100), diagonal(1 / 31, 1, 1))
+    assert_close(soft_projector(diagonal(0, 0, 0), 1, 100), diagonal(1, 1, 1))
+
+
+def test_in_a_plain_loop_the_update_is_multiplied_by_p():
+    torch.manual_seed(0)
+    model, old, new = nn.Linear(5, 3), torch.randn(50, 5) * torch.tensor([30, 1, 1, 1, 1]), torch.randn(4, 5)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    protect(model, optimizer, "soft_nullspace").end_task([old], lambda x: model(x).sum())
+    weight, bias = model.weight.detach().clone(), model.bias.detach().clone()
+    model(new).sum().backward()
+    optimizer.step()
+
+    C = old.T @ old / 50
+    P = torch.linalg.inv(torch.eye(5) + C / (100 * torch.linalg.eigvalsh(C)[2]))
+    assert_close(model.weight.detach(), weight - new.sum(0).expand(3, 5) @ P)
+    assert torch.equal(model.bias, bias)
+
+
+def test_held_out_images_come_from_every_class_that_can_spare_one():
+    labels = torch.repeat_interleave(torch.tensor([1, 2, 797]))
+    assert labels[hold_out(labels, torch.Generator().manual_seed(0))].bincount().tolist() == [0, 1, 100]
+
+
+def test_few_images_change_only_the_head(clip, tasks):
+    classifier, frozen = ContinualClassifier.from_base(clip), ContinualClassifier.from_base(clip, num_train_epochs=0)
+    untrained = classifier.state.adapter
+    for task in tasks:
+        assert classifier.learn(task).steps == frozen.learn(task).steps == 0
+    assert_identical(state_of(classifier), state_of(frozen))
+    assert_identical(classifier.state.adapter, untrained)
+    assert all("vision_model" in name and name.endswith("weight") for name in untrained)
+    assert classifier.evaluate(colours()["test"])["accuracy"] == 100
+
+
+@pytest.mark.parametrize(("verdicts", "share"), [([True], 1), ([False, False, True], 0.25), ([False] * 3, 0)])
+def test_the_guard_scales_the_update_down_until_it_passes(verdicts, share, clip, tasks, monkeypatch):
+    def learn(verdicts):
+        answers, classifier = iter(verdicts), start(clip, "soft_nullspace")
+        monkeypatch.setattr(Candidate, "improves_on", lambda *args: next(answers))
+        before = classifier.state.adapter
+        return classifier.learn(tasks[0]), {name: t - before[name] for name, t in classifier.state.adapter.items()}
+
+    (report, change), (_, whole) = learn(verdicts), learn([True])
+    assert report.method["update_kept"] == share and f"kept {share:.0%}" in str(report)
+    assert all(tensor.any() for tensor in whole.values())
+    assert_close(change, {name: share * tensor for name, tensor in whole.items()})
+
+
+def test_a_rate_far_too_high_keeps_the_old_classes(checkpoint, large_tasks, monkeypatch):
+    def old_accuracy():
+        classifier = start(checkpoint, "soft_nullspace")
+        classifier.learn(large_tasks[0]), classifier.learn(large_tasks[1])
+        classifier.learn(large_tasks[2], learning_rate=10)
+        return min(classifier.evaluate(task["test"])["accuracy"] for task in large_tasks[:2])
+
+    assert old_accuracy() == 100
+    monkeypatch.setattr(Candidate, "improves_on", lambda *args: True)
+    assert old_accuracy() < 70
+
+
+def test_only_the_class_means_grow_with_more_tasks(clip, tasks):
+    classifier, sizes = start(clip, "soft_nullspace"), []
+    for task in tasks:
+        classifier.learn(task)
+        sizes.append(classifier.manifest.memory_bytes)
+    assert sizes[2] - sizes[1] == sizes[1] - sizes[0] == 2 * (24 + 1) * 4
+
+
+def test_a_known_class_gains_images_and_one_class_can_be_added(clip, tasks):
+    classifier, both = ContinualClassifier.from_base(clip), tasks[0]["train"]
+    for rows in ([0], [1], range(2, 16)):
+        classifier.learn(both.select(rows))
+    assert classifier.state.memory()["/counts_C"].tolist() == [8, 8]
+    assert classifier.evaluate(tasks[0]["test"])["accuracy"] == 100
+
+
+def test_methods_that_score_by_text_refuse_a_vision_only_checkpoint(checkpoints):
+    with pytest.raises(UsageError, match="has no text tower"):
+        start(checkpoints["vit"], "dmnsp")

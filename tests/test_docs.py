@@ -1,0 +1,52 @@
+"""The manual's examples run, on a tiny checkpoint and small data in place of those that they name."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from hf_nullspace.experiment.recipes import load_recipe
+from tests.stand_in_hub import StandInHub
+from tests.support import ROOT, SIGLIP, photo_folder, python
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def photos(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    photo_folder(tmp_path / "photos/january", {"robin": "red", "jay": "blue"})
+    photo_folder(tmp_path / "photos/february", {"finch": "green", "canary": "yellow"})
+    shutil.copy("photos/january/jay/0.jpg", "a.jpg")
+    photo_folder(tmp_path / "photos/march", {"crow": "black"})
+    photo_folder(tmp_path / "photos/test", {"jay": "blue", "finch": "green"})
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_python_examples(page, photos, checkpoints, colours_on_disk, capsys):
+    stand_ins = {SIGLIP: checkpoints["siglip"], "uoft-cs/cifar100": colours_on_disk, "fine_label": "label"}
+    for code in blocks(page, "python"):
+        exec(re.sub("|".join(stand_ins), lambda match: stand_ins[match[0]], code), {})
+    assert "[[{'label': 'jay'" in capsys.readouterr().out
+
+
+def test_the_guide_from_photos_to_a_served_model(photos, checkpoints, tmp_path):
+    with StandInHub() as hub:
+        for repo, family in {SIGLIP: "siglip", "facebook/dinov2-small": "dinov2"}.items():
+            hub.private[repo] = False
+            hub.commit(repo, {path.name: path.read_bytes() for path in Path(checkpoints[family]).iterdir()})
+        where = {"cwd": tmp_path, "env": hub.environment(tmp_path / "cache")}
+        for line in "".join(blocks("docs/guide.md", "bash")).splitlines():
+            assert python("-m", "hf_nullspace", *shlex.split(line)[1:], **where).stdout, line
+        assert python("-c", *blocks("docs/guide.md", "python"), **where).stdout.startswith("[{'label': 'blue jay'")
+        hub.shutdown()
+
+
+def test_the_recipe_example(tmp_path):
+    (tmp_path / "a.yaml").write_text(*blocks("docs/settings.md", "yaml"))
+    values = load_recipe(str(tmp_path / "a.yaml")).values
+    assert (values["learning_rate"], values["method_args"]["zeta"], values["label_column"]) == (5e-4, 10, "fine_label")
