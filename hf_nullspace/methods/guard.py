@@ -7,17 +7,17 @@ collapse, and the user has no old image with which to notice. So an update is ke
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_nullspace.methods.lesson import Lesson, Trial
 from hf_nullspace.models.class_statistics import ClassStatistics
-from hf_nullspace.models.gaussian_head import Fit, fit_gaussian_head
+from hf_nullspace.models.gaussian_head import Fit, brier_scores, fit_gaussian_head
 from hf_nullspace.runtime.distributed import from_main
 
 # About this many real images, and as many stand-ins for old ones, are tried.
 _TRIALS = 1500
-# The cross-entropy, in nats, that an update must save on held-out images. One that brings less is only a risk.
-_MIN_GAIN = 0.005
+# How far an update must lower the Brier score of held-out images. One that brings less is only a risk.
+_MIN_GAIN = 0.002
 # The most that an update may move the task's images relative to one another, as a share of their spread. The drift's
 # fit assumes that directions in which those images do not vary stay as they are, which large updates belie.
 _MAX_RESHAPING = 0.5
@@ -68,7 +68,7 @@ class Candidate:
         return self.statistics.counts_C[self.labels_N] > 1
 
     def _new_loss(self) -> float:
-        return float(nn.functional.cross_entropy(self.fit.logits_NC[self.real_N], self.labels_N[self.real_N]))
+        return float(brier_scores(self.fit.logits_NC, self.labels_N)[self.real_N].mean())
 
     def _old_accuracy(self, candidates: int | None = None) -> float:
         """A class of one image cannot be left out of itself, so it counts only if no other can."""

@@ -108,15 +108,23 @@ class SoftNullSpace(LayerMethod):
         """The candidate that passed, the untrained one that it beat, and its Gram matrices; None if none passed."""
         # An adapter flatters the images that it trained on, so only the others are evidence.
         examiner = Examiner(lesson, len(old.counts_C), held_N)
+
+        def examine(after_ND: Tensor) -> Candidate:
+            return examiner.examine(old.carried(before_ND, after_ND), after_ND)
+
         with lesson.timed():
             frozen = examiner.examine(old, before_ND)
         means = None if lesson.text_head() else _mean_head(frozen)
         lesson.train(torch.nonzero(~held_N)[:, 0], torch.arange(lesson.num_classes), means)
         with lesson.timed():
+            trained_ND, grams = self._observe(lesson)
             for self._kept in _SHARES:
-                lesson.keep(self._kept)
-                after_ND, grams = self._observe(lesson)
-                candidate = examiner.examine(old.carried(before_ND, after_ND), after_ND)
+                # Embeddings part of the way tell cheaply whether this share is worth another pass over the images.
+                candidate = examine(nn.functional.normalize(before_ND.lerp(trained_ND, self._kept), dim=1))
+                if self._kept < 1 and candidate.improves_on(frozen):
+                    lesson.keep(self._kept)
+                    after_ND, grams = self._observe(lesson)
+                    candidate = examine(after_ND)
                 if candidate.improves_on(frozen):
                     return candidate, frozen, grams
         self._kept = 0.0

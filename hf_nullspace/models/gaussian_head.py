@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from itertools import product
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_nullspace.models.class_statistics import ClassStatistics
 from hf_nullspace.models.head import Head
@@ -26,7 +26,7 @@ SHARPNESSES = tuple(2 ** (step / 2) for step in range(-4, 21))
 TEXT_WEIGHTS = (0.0, 0.05, 0.1, 0.2, 0.3, 0.45, 0.65, 0.9, 1.2)
 
 # A class counts as at most this many images, so that a large one does not decide alone.
-_MAX_EVIDENCE = 30
+_MAX_EVIDENCE = 200
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,12 @@ class Metric:
         return distances_NC.scatter(1, labels_N[:, None], own_N1) / (-2 * t) * (counts_N1 > 1)
 
 
+def brier_scores(logits_NC: Tensor, labels_N: Tensor) -> Tensor:
+    """Each image's squared distance between its probabilities and the truth."""
+    probabilities_NC = logits_NC.softmax(1)
+    return probabilities_NC.square().sum(1) - 2 * probabilities_NC.gather(1, labels_N[:, None])[:, 0] + 1
+
+
 def _prior_loss(sharpness: float, text_weight: float, scarcity: float) -> float:
     """Decides where the trials cannot: when they are all right under any setting, or each class has one image.
 
@@ -93,12 +99,14 @@ def _prior_loss(sharpness: float, text_weight: float, scarcity: float) -> float:
 
 
 def fit_gaussian_head(statistics: ClassStatistics, text: Head | None, z_ND: Tensor, labels_N: Tensor) -> Fit:
-    """The head with the lowest leave-one-out cross-entropy on trial images, which must be in the statistics.
+    """The head with the lowest leave-one-out Brier score on trial images, which must be in the statistics.
 
-    That also sets the temperature, so its softmax is usable as probabilities.
+    That also sets the temperature, so its softmax is usable as probabilities. Cross-entropy would do that too,
+    but a few hopeless images weigh so much in it that it picks less accurate heads.
     """
     counts_C = statistics.counts_C
-    weights_N = (counts_C.clamp(max=_MAX_EVIDENCE) / labels_N.bincount(minlength=len(counts_C)))[labels_N].float()
+    trials_C = labels_N.bincount(minlength=len(counts_C))
+    weights_N = (counts_C.clamp(max=_MAX_EVIDENCE) / trials_C).clamp(max=1)[labels_N].float()
     scarcity = float((1 / counts_C).mean())
     values_D, vectors_DD = torch.linalg.eigh(statistics.covariance_DD)
     text = text.to(torch.float64) if text else None
@@ -110,8 +118,8 @@ def fit_gaussian_head(statistics: ClassStatistics, text: Head | None, z_ND: Tens
         scores_NC = (scores_NC - scores_NC.amax(1, keepdim=True)).float()
 
         def loss(pair: tuple[float, float]) -> float:
-            losses_N = nn.functional.cross_entropy(pair[0] * scores_NC + pair[1] * text_NC, labels_N, reduction="none")
-            return float(losses_N @ weights_N) + _prior_loss(*pair, scarcity)
+            losses_N = brier_scores(pair[0] * scores_NC + pair[1] * text_NC, labels_N)
+            return 2 * float(losses_N @ weights_N) + _prior_loss(*pair, scarcity)
 
         best = sharpness, text_weight = min(product(SHARPNESSES, TEXT_WEIGHTS if text else [0.0]), key=loss)
         weight_CD, bias_C = (sharpness * part for part in metric.head())
