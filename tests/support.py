@@ -128,9 +128,9 @@ def colour_tasks():
 
 
 def start(checkpoint, method="dmnsp", method_args=None, **settings):
-    """A classifier that trains, however few images it gets."""
+    """A classifier that trains and keeps the update, however few and easy its images."""
     if method == "soft_nullspace":
-        method_args = {"min_images": 0} | (method_args or {})
+        method_args = {"min_images": 0, "guard": False} | (method_args or {})
     return ContinualClassifier.from_base(checkpoint, method, method_args, **QUICK | settings)
 
 

@@ -38,11 +38,11 @@ def learn_task(
     ids = {name: class_id for class_id, name in enumerate(classes)}
     labels = torch.tensor([ids[name] for name in names])[task.labels]
 
-    method = state.method()
+    state, method = replace(state, manifest=manifest), state.method()
     tasks_before = method.num_tasks
     with TemporaryDirectory() as scratch:
         lesson = ImageLesson(
-            encoder, method, manifest, task.images, labels, settings, callbacks, classifier.embed, Path(scratch)
+            encoder, method, state, task.images, labels, settings, callbacks, classifier.embed, Path(scratch)
         )
         outcome = method.learn(lesson)
     estimate = outcome.old_accuracy
@@ -56,7 +56,7 @@ def learn_task(
         seconds=dict(lesson.stopwatch.seconds),
         method=method.summary() if method.num_tasks > tasks_before else {},
     )
-    learned = replace(state, manifest=manifest, adapter=encoder.adapter_state(), head=outcome.head._asdict())
+    learned = replace(state, adapter=encoder.adapter_state(), head=outcome.head._asdict())
     return learned.with_method(method), report
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from transformers import TrainerCallback
 
 from hf_nullspace.catalog import method_info
 from hf_nullspace.classifier.settings import Hardware, task_seed, training_arguments, wants_compiling
-from hf_nullspace.classifier.state import Manifest
+from hf_nullspace.classifier.state import ModelState
 from hf_nullspace.data.cache import TrainingImages, decode, keep_near
 from hf_nullspace.data.images import ImageSource
 from hf_nullspace.methods.base import Method
@@ -30,7 +29,7 @@ class ImageLesson:
     """Implements `hf_nullspace.methods.lesson.Lesson`, which documents the methods.
 
     Args:
-        manifest: With this task's classes and prompts already in it.
+        state: As before the task, but with the task's classes and prompts already in its manifest.
         embed: Turns decoded images into embeddings.
         scratch: `Trainer` wants a folder, though it saves nothing.
     """
@@ -39,7 +38,7 @@ class ImageLesson:
         self,
         encoder: Encoder,
         method: Method,
-        manifest: Manifest,
+        state: ModelState,
         images: Sequence[ImageSource],
         labels: Tensor,
         settings: dict[str, Any],
@@ -47,6 +46,7 @@ class ImageLesson:
         embed: Callable[..., Tensor],
         scratch: Path,
     ) -> None:
+        manifest = state.manifest
         self.encoder, self.method, self.manifest, self.labels = encoder, method, manifest, labels
         self.settings: dict[str, Any] = {"output_dir": str(scratch), **settings}
         self.callbacks, self._embed = callbacks, embed
@@ -58,7 +58,7 @@ class ImageLesson:
         self.stopwatch = Stopwatch()
         self.training: dict[str, Any] = {"steps": 0, "batch_size": None, "loss": None}
         self._progress = rank() == 0 and not settings.get("disable_tqdm")
-        self._text_head: Head | None = None
+        self._text_head = method.prompt_head(Head(**state.head)) if state.head and encoder.has_text else None
         training_arguments(self.settings, self.hardware)  # a mistake shows before the images are read
         with self.stopwatch.measure("train"):
             self.pixels = keep_near(decode(images, manifest.preprocessing, self._progress), encoder.device)
@@ -74,8 +74,13 @@ class ImageLesson:
         return total(part_BD.new_zeros(len(rows), part_BD.shape[1]).index_copy(0, own.to(part_BD.device), part_BD))
 
     def text_head(self) -> Head | None:
-        if self.encoder.has_text and (self._text_head is None or self.encoder.adapts_text):
-            self._text_head = fixed_prompt_head(self.encoder, self._input_ids).to("cpu")
+        # An adapted text tower moves every prompt. A frozen one encodes each just once.
+        known = [self._text_head] if self._text_head and not self.encoder.adapts_text else []
+        missing = self.manifest.prompts[sum(len(head.bias) for head in known) :]
+        if missing and self.encoder.has_text:
+            self._text_head = Head.join(
+                [*known, fixed_prompt_head(self.encoder, self.encoder.tokenize(missing)).to("cpu")]
+            )
         return self._text_head
 
     def train(self, rows: Tensor, classes: Tensor, head: Head | None = None) -> Probe:
@@ -111,7 +116,3 @@ class ImageLesson:
 
     def timed(self) -> AbstractContextManager[None]:
         return self.stopwatch.measure("memory")
-
-    @cached_property
-    def _input_ids(self) -> Tensor:
-        return self.encoder.tokenize(self.manifest.prompts)

@@ -3,8 +3,8 @@
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache, partial
 from pathlib import Path
@@ -34,6 +34,10 @@ _UNDO = "undo"
 
 def holds_model(folder: Path) -> bool:
     return current(folder, _MANIFEST).is_file()
+
+
+def require_model(folder: Path) -> None:
+    require(holds_model(folder), f"{folder} is not a saved model: there is no {folder / _MANIFEST}.")
 
 
 def require_model_or_vacant(folder: Path) -> None:
@@ -67,12 +71,15 @@ def write_model(folder: Path, state: ModelState, location: str = ".") -> None:
 def undo_last_change(folder: str | os.PathLike[str]) -> ModelState:
     """Put back the model that the last save replaced, and return it. One change can be undone."""
     folder = Path(folder).expanduser()
-    require(holds_model(folder), f"{folder} is not a saved model: there is no {folder / _MANIFEST}.")
+    require_model(folder)
     earlier = _contents(folder, f"{_UNDO}/")
     require(_MANIFEST in earlier and earlier != _contents(folder), f"{folder} has no earlier state to go back to.")
     state = _read_state(lambda name: current(folder, f"{_UNDO}/{name}"), f"{folder / _UNDO}")
     write_together(folder, earlier)
-    shutil.rmtree(folder / _UNDO)
+    for name in earlier:
+        (folder / _UNDO / name).unlink()
+    with suppress(OSError):  # it has files of the user's
+        (folder / _UNDO).rmdir()
     return state
 
 
@@ -80,7 +87,7 @@ def open_model(source: str | os.PathLike[str], revision: str | None = None) -> M
     """Read a model from a folder or from the Hub. From the Hub, its memory is fetched only when it is needed."""
     if is_local(source) or "/" not in str(source):
         folder = Path(source).expanduser()
-        require(holds_model(folder), f"{folder} is not a saved model: there is no {folder / _MANIFEST}.")
+        require_model(folder)
         state = _read_state(partial(current, folder), str(folder))
         if current(folder, _MEMORY).exists():
             state.memory()  # now, while the folder is sure to hold this version

@@ -17,6 +17,7 @@ from hf_nullspace.classifier.state import ModelState
 from hf_nullspace.classifier.storage import (
     holds_model,
     open_model,
+    require_model,
     require_model_or_vacant,
     undo_last_change,
     write_model,
@@ -116,21 +117,23 @@ def info(args: Namespace) -> Iterator[str]:
 
 def classes(args: Namespace) -> Iterator[str]:
     folder = Path(args.model).expanduser()
-    state = open_model(folder)
+    require_model(folder)
     if args.rename or args.remove:
         with locked(folder):
-            state = open_model(folder)  # it may have changed while this waited
+            state = open_model(folder)
             for old, new in args.rename:
                 state = state.renamed(old, new)
             for name in args.remove:
                 state = state.without_class(name)
             write_model(folder, state)
-    yield format_table(list(enumerate(state.manifest.classes)), "<")
+    yield format_table(list(enumerate(open_model(folder).manifest.classes)), "<")
 
 
 def undo(args: Namespace) -> Iterator[str]:
-    with locked(Path(args.model).expanduser()):
-        state = undo_last_change(args.model)
+    folder = Path(args.model).expanduser()
+    require_model(folder)
+    with locked(folder):
+        state = undo_last_change(folder)
     yield f"The model in {args.model} is back to before its last change. It has {len(state.manifest.classes)} classes."
 
 
@@ -169,8 +172,8 @@ def _require_unchanged(state: ModelState, given: dict[str, Any]) -> None:
         "method": manifest.method,
         "method_args": manifest.method_args,
     }
-    if Path(name := given.get("model_name_or_path") or ".").expanduser().is_dir() and "model_name_or_path" in given:
-        given["model_name_or_path"] = str(Path(name).expanduser().resolve())
+    if "model_name_or_path" in given and (base := Path(given["model_name_or_path"]).expanduser()).is_dir():
+        given["model_name_or_path"] = str(base.resolve())
     if "method_args" in given and given.get("method", manifest.method) == manifest.method:
         given["method_args"] = vars(create_method(manifest.method, manifest.method_args | given["method_args"]).config)
     for key, value in given.items():

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hf_nullspace.methods.layers import named_modules, require_same_layers
 from hf_nullspace.methods.lesson import Lesson, Outcome
 from hf_nullspace.methods.probe import Probe
+from hf_nullspace.models.head import Head
 from hf_nullspace.runtime.distributed import from_main
 from hf_nullspace.subspace.projector import Projector
 
@@ -79,6 +80,10 @@ class Method:
         head = lesson.text_head()
         assert head, "The catalog keeps methods that score by text away from models with no text tower."
         return Outcome(head)
+
+    def prompt_head(self, head: Head) -> Head:
+        """The old classes' text head, given the classifier's head. It spares a frozen text tower their prompts."""
+        return head
 
     def forget_class(self, class_id: int) -> None:
         """Drop what the memory holds of a class. Later ids move down by one."""

@@ -34,6 +34,8 @@ class SoftNullSpaceConfig(LayerChoice):
     """The number of images whose tokens go into the Gram matrices."""
     min_images: int = 250
     """A task with fewer images does not train the adapters, since the guard could not judge the update."""
+    guard: bool = True
+    """False keeps every update whole, however harmful. It is there for ablations."""
     project: Moment = "update"
 
     def __post_init__(self) -> None:
@@ -55,7 +57,7 @@ def soft_projector(gram_II: Tensor, num_classes: int, softness: float) -> Tensor
 
 
 class SoftNullSpace(LayerMethod):
-    """Remembers each layer's input Gram matrix and, in a classifier, the class statistics.
+    """Remembers each layer's input Gram matrix and, in a classifier, the class statistics and text head.
 
     In a plain loop only the projector acts, and each task counts as one class.
     """
@@ -99,7 +101,8 @@ class SoftNullSpace(LayerMethod):
                 chosen = frozen = Examiner(lesson, len(old.counts_C), torch.ones_like(held_N)).examine(old, before_ND)
 
         self._head_settings = chosen.fit.settings
-        self.commit(self._with_grams(grams, weight=len(lesson.labels.unique())) | _stored(chosen.statistics))
+        memory = self._with_grams(grams, weight=len(lesson.labels.unique()))
+        self.commit(memory | _stored(chosen.statistics) | _stored(lesson.text_head()))
         return Outcome(chosen.fit.head, chosen.held_out(), chosen.effect_on_old(frozen))
 
     def _train_under_guard(
@@ -125,14 +128,20 @@ class SoftNullSpace(LayerMethod):
                     lesson.keep(self._kept)
                     after_ND, grams = self._observe(lesson)
                     candidate = examine(after_ND)
-                if candidate.improves_on(frozen):
+                if not self.config.guard or candidate.improves_on(frozen):
                     return candidate, frozen, grams
         self._kept = 0.0
         lesson.keep(0.0)
         return None
 
+    def prompt_head(self, head: Head) -> Head:
+        return Head(self.memory["/weight"], self.memory["/bias"])
+
     def forget_class(self, class_id: int) -> None:
-        self.memory = self.memory | _stored(self._statistics(0).without(class_id))
+        """The class's share of the scatter cannot be told from the others', and stays."""
+        kept_C = torch.arange(len(self.memory["/counts_C"])) != class_id
+        by_class = self.memory.keys() & {"/counts_C", "/means_CD", "/weight", "/bias"}
+        self.memory = self.memory | {key: self.memory[key][kept_C] for key in by_class}
 
     def summary(self) -> dict[str, Any]:
         return {"update_kept": self._kept, **self._head_settings}
@@ -156,8 +165,8 @@ class SoftNullSpace(LayerMethod):
         return ClassStatistics(*(self.memory[f"/{field}"].double() for field in ClassStatistics._fields))
 
 
-def _stored(statistics: ClassStatistics) -> Memory:
-    return {f"/{field}": tensor.float().contiguous() for field, tensor in statistics._asdict().items()}
+def _stored(part: ClassStatistics | Head | None) -> Memory:
+    return {f"/{field}": tensor.float().contiguous() for field, tensor in part._asdict().items()} if part else {}
 
 
 def _mean_head(frozen: Candidate) -> Head:

@@ -86,7 +86,10 @@ class Checkpoint:
         with loading(self.name_or_path):
             name, revision = self.name_or_path, self.revision
             if self.subfolder:  # given the repository, transformers would find the adapter at its root
-                root = HfApi().snapshot_download(name, revision=revision, allow_patterns=f"{self.subfolder}/*")
+                wanted, unwanted = f"{self.subfolder}/*", None if auto_class is AutoTokenizer else "*token*"
+                root = HfApi().snapshot_download(
+                    name, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted
+                )
                 name, revision = f"{root}/{self.subfolder}", None
             return auto_class.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
 

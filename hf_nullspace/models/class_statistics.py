@@ -38,11 +38,6 @@ class ClassStatistics(NamedTuple):
         rows = torch.cat([z_ND - means_CD[labels_N], (old_means_CD - means_CD) * old_counts_C[:, None].sqrt()])
         return ClassStatistics(counts_C, means_CD, self.scatter_DD + rows.mT @ rows, self.degrees + len(z_ND) - new)
 
-    def without(self, class_id: int) -> "ClassStatistics":
-        """Drop a class. Its share of the scatter cannot be told from the others', and stays."""
-        kept_C = torch.arange(len(self.counts_C)) != class_id
-        return self._replace(counts_C=self.counts_C[kept_C], means_CD=self.means_CD[kept_C])
-
     def carried(self, before_ND: Tensor, after_ND: Tensor) -> "ClassStatistics":
         """Carry the statistics across a change of the model that moved other images from `before` to `after`.
 

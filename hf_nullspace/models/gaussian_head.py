@@ -24,6 +24,7 @@ from hf_nullspace.models.head import Head
 SHRINKAGES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
 SHARPNESSES = tuple(2 ** (step / 2) for step in range(-4, 21))
 TEXT_WEIGHTS = (0.0, 0.05, 0.1, 0.2, 0.3, 0.45, 0.65, 0.9, 1.2)
+_FINE_STEPS = tuple(2 ** (step / 16) for step in range(-4, 5))
 
 # A class counts as at most this many images, so that a large one does not decide alone.
 _MAX_EVIDENCE = 200
@@ -130,4 +131,8 @@ def fit_gaussian_head(statistics: ClassStatistics, text: Head | None, z_ND: Tens
         settings = {"shrinkage": shrinkage, "sharpness": sharpness, "text_weight": text_weight}
         return loss(best), Fit(head, sharpness * scores_NC + text_weight * text_NC, settings)
 
-    return min(map(best_for, reversed(SHRINKAGES)), key=lambda pair: pair[0])[1]
+    fit = min(map(best_for, reversed(SHRINKAGES)), key=lambda pair: pair[0])[1]
+    # The grid's steps are fine enough to rank classes, but too coarse for probabilities.
+    factor = min(_FINE_STEPS, key=lambda step: float(brier_scores(step * fit.logits_NC, labels_N) @ weights_N))
+    head = Head(factor * fit.head.weight, factor * fit.head.bias)
+    return Fit(head, factor * fit.logits_NC, fit.settings | {"temperature": 1 / factor})

@@ -6,6 +6,8 @@ from torch.testing import assert_close
 from hf_nullspace import ContinualClassifier, UsageError, protect, split_tasks
 from hf_nullspace.methods.guard import Candidate, hold_out
 from hf_nullspace.methods.soft_nullspace import soft_projector
+from hf_nullspace.models.class_statistics import ClassStatistics
+from hf_nullspace.models.gaussian_head import Fit
 from tests.support import assert_identical, colours, start, state_of
 
 
@@ -65,7 +67,7 @@ def test_few_images_change_only_the_head(clip, tasks):
 )
 def test_the_guard_scales_the_update_down_until_it_passes(verdicts, share, clip, tasks, monkeypatch):
     def learn(verdicts):
-        answers, classifier = iter(verdicts), start(clip, "soft_nullspace")
+        answers, classifier = iter(verdicts), start(clip, "soft_nullspace", {"guard": True})
         monkeypatch.setattr(Candidate, "improves_on", lambda *args: next(answers))
         before = classifier.state.adapter
         return classifier.learn(tasks[0]), {name: t - before[name] for name, t in classifier.state.adapter.items()}
@@ -76,24 +78,40 @@ def test_the_guard_scales_the_update_down_until_it_passes(verdicts, share, clip,
     assert_close(change, {name: share * tensor for name, tensor in whole.items()})
 
 
-def test_a_rate_far_too_high_keeps_the_old_classes(checkpoint, large_tasks, monkeypatch):
-    def old_accuracy():
-        classifier = start(checkpoint, "soft_nullspace")
+def test_a_rate_far_too_high_keeps_the_old_classes(checkpoint, large_tasks):
+    def old_accuracy(guard):
+        classifier = start(checkpoint, "soft_nullspace", {"guard": guard})
         classifier.learn(large_tasks[0]), classifier.learn(large_tasks[1])
         classifier.learn(large_tasks[2], learning_rate=10)
         return min(classifier.evaluate(task["test"])["accuracy"] for task in large_tasks[:2])
 
-    assert old_accuracy() == 100
-    monkeypatch.setattr(Candidate, "improves_on", lambda *args: True)
-    assert old_accuracy() < 70
+    assert old_accuracy(guard=True) == 100
+    assert old_accuracy(guard=False) < 70
 
 
-def test_only_the_class_means_grow_with_more_tasks(clip, tasks):
+@pytest.mark.parametrize(
+    ("new_logit", "old_right", "reshaping", "passes"),
+    [(2.0, 99, 0.4, True), (1.0, 100, 0.0, False), (2.0, 97, 0.4, False), (2.0, 100, 0.6, False)],
+    ids=["passes", "not useful", "not safe", "not gentle"],
+)
+def test_each_test_of_the_guard_can_refuse_on_its_own(new_logit, old_right, reshaping, passes):
+    z = torch.randn(10, 4, generator=torch.Generator().manual_seed(0)).double()
+    labels = torch.tensor([1] * 10 + [0] * 100)  # ten real images of a new class, and stand-ins for an old one
+
+    def candidate(new_logit, old_right, z):
+        logits = torch.tensor([[0, new_logit]] * 10 + [[1, 0]] * old_right + [[0, 1]] * (100 - old_right))
+        statistics = ClassStatistics.empty(4)._replace(counts_C=torch.tensor([9, 9]))
+        return Candidate(z, statistics, Fit(None, logits, {}), labels, labels == 1, num_old=1)
+
+    assert candidate(new_logit, old_right, (1 - reshaping) * z + 5).improves_on(candidate(1.0, 100, z)) == passes
+
+
+def test_only_the_rows_of_the_classes_grow_with_more_tasks(clip, tasks):
     classifier, sizes = start(clip, "soft_nullspace"), []
     for task in tasks:
         classifier.learn(task)
         sizes.append(classifier.manifest.memory_bytes)
-    assert sizes[2] - sizes[1] == sizes[1] - sizes[0] == 2 * (24 + 1) * 4
+    assert sizes[2] - sizes[1] == sizes[1] - sizes[0] == 2 * 2 * (24 + 1) * 4  # two classes, each a mean and a prompt
 
 
 def test_a_known_class_gains_images_and_one_class_can_be_added(clip, tasks):
