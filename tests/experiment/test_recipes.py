@@ -1,11 +1,12 @@
 import pytest
 
 from hf_nullspace import UsageError
+from hf_nullspace.classifier.settings import LEARNING_DEFAULTS
 from hf_nullspace.experiment.recipes import load_recipe, shipped_recipes
 
 
 def test_cifar100_has_the_published_order_and_settings():
-    values = load_recipe("cifar100/dmnsp").values
+    values = LEARNING_DEFAULTS | load_recipe("cifar100/dmnsp").values
     assert sorted(values["class_order"]) == list(range(100))
     assert sum(position * class_id for position, class_id in enumerate(values["class_order"])) == 235451
     assert (values["learning_rate"], values["num_train_epochs"], values["per_device_train_batch_size"]) == (

@@ -64,6 +64,12 @@ def test_a_vision_only_backbone_has_no_zero_shot(train, checkpoints):
     assert results["metrics"]["last"] == 100
 
 
+def test_another_method_brings_its_own_defaults(train):
+    configs = [train(method, method=method)["config"] for method in ("dmnsp", "soft_nullspace")]
+    chosen = [(config["adapter_towers"], config["adapter_bias"], config["min_crop_area"]) for config in configs]
+    assert chosen == [(["vision", "text"], True, 0.9), (["vision"], False, 1)]
+
+
 def test_multitask_has_one_row(train):
     results = train(recipe="cifar100/multitask")
     assert [len(row) for row in results["accuracy_matrix"]] == [3] and len(results["tasks"]) == 3
