@@ -1,12 +1,13 @@
 """The `hf-nullspace` command: parse, call, print. Heavy imports wait until a command needs them."""
 
+import gc
 import json
 import logging
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 
 from hf_nullspace.catalog import METHODS
 from hf_nullspace.cli.parser import parse_command
@@ -45,9 +46,10 @@ def _run(args: Namespace) -> None:
         args.recipe = load_recipe(args.recipe or "quickstart", args.settings)
     stdout = sys.stdout
     with redirect_stdout(sys.stderr):  # standard output is for results, whatever a library prints
-        from hf_nullspace.cli import commands
-        from hf_nullspace.runtime import distributed
-        from hf_nullspace.runtime.threads import undo_launcher_thread_limit
+        with _collector_paused():
+            from hf_nullspace.cli import commands
+            from hf_nullspace.runtime import distributed
+            from hf_nullspace.runtime.threads import undo_launcher_thread_limit
 
         handler, logger = logging.StreamHandler(), logging.getLogger("hf_nullspace")
         handler.addFilter(lambda record: distributed.rank() == 0)
@@ -58,3 +60,14 @@ def _run(args: Namespace) -> None:
             if distributed.rank() == 0:
                 print(text, file=stdout)
         distributed.shut_down()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The libraries' imports make objects that live until exit, which the collector would walk again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
