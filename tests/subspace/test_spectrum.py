@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hf_nullspace.subspace.spectrum import Spectrum, accumulate, importance, top
+from hf_nullspace.subspace.spectrum import RowSum, Spectrum, accumulate, grow, importance, top
 
 
 def vector(*values):
@@ -57,3 +57,55 @@ def test_zero_adds_nothing():
     spectrum = top(accumulate(Spectrum.empty(5), torch.zeros(3, 5)), 0.9, 1)
     assert spectrum.basis_IK.shape == (5, 0)
     assert len(importance(spectrum.sigma_K, 5)) == 0
+
+
+@pytest.mark.parametrize(("threshold", "count"), [(0.9, 3), (0.4, 1), (0.5, 1), (0.8, 2), (1, 4), (1.5, 4)])
+def test_grow_worked_numbers(threshold, count):
+    axes = torch.eye(4).double()
+    grown = grow(axes[:, :1], Spectrum.of_gram(torch.diag(vector(5, 3, 1.5, 0.5))), threshold)
+    assert_close(grown.basis_IK.abs(), axes[:, :count])
+    assert_close(grown.sigma_K**2, vector(5, 3, 1.5, 0.5)[:count])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_grow_adds_just_enough_and_only_once(seed):
+    torch.manual_seed(seed)
+    old = torch.linalg.qr(torch.randn(20, seed).double()).Q
+    rows = torch.randn(8 + 3 * seed, 20).double() * torch.logspace(0, -2, 20)
+    basis = grow(old, Spectrum.of_rows(rows), 0.95).basis_IK
+
+    def share(columns):
+        return (rows @ columns).square().sum() / rows.square().sum()
+
+    assert torch.equal(basis[:, :seed], old) and share(basis) >= 0.95 > share(basis[:, :-1])
+    assert_close(basis.T @ basis, torch.eye(basis.shape[1]).double(), atol=1e-10, rtol=0)
+    assert torch.equal(grow(basis, Spectrum.of_rows(rows), 0.95).basis_IK, basis)
+    rescaled = grow(old, Spectrum.of_rows(1e-5 * rows), 0.95).basis_IK
+    assert_close(rescaled @ rescaled.T, basis @ basis.T)
+    if not seed:
+        leading = top(Spectrum.of_rows(rows), 0.95, 2).basis_IK
+        assert_close(basis @ basis.T, leading @ leading.T)
+
+
+def test_grow_takes_no_rounding_error_for_a_direction():
+    torch.manual_seed(0)
+    inside = Spectrum.of_rows(torch.randn(50, 3).double() @ torch.randn(3, 10).double())
+    assert grow(inside.basis_IK, inside, 1).basis_IK.shape == (10, 3)
+    assert grow(inside.basis_IK, Spectrum.empty(10), 1).basis_IK.shape == (10, 3)
+    full = torch.linalg.qr(torch.randn(10, 10).double()).Q
+    assert grow(full, inside, 1, count=4).basis_IK.shape == (10, 10)
+
+
+def test_a_cut_within_a_tie_has_one_size():
+    turn = torch.linalg.qr(torch.randn(6, 6).double()).Q
+    for rows in (torch.diag(vector(2, 1, 1, 1, 1, 0)), torch.diag(vector(2, 1, 1, 1, 1, 0)) @ turn):
+        assert_close(top(Spectrum.of_rows(rows), 0.6, 1).sigma_K, vector(2, 1, 1))
+
+
+@pytest.mark.parametrize("count", [0, 5, 12, 40])
+def test_a_row_sum_is_the_gram_matrix_with_few_rows_or_many(count):
+    rows, total = torch.randn(count, 12), RowSum(12)
+    for chunk in rows.split(3):
+        total.add(chunk)
+    assert_close(gram(total.spectrum()), rows.double().T @ rows.double())
+    assert_close(total.sum_I, rows.double().sum(0))
