@@ -4,10 +4,28 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from hf_nullspace.errors import unknown
+from hf_nullspace.errors import UsageError, unknown
 
 DEFAULT_METHOD = "soft_nullspace"
 DEFAULT_CHECKPOINT = "google/siglip-base-patch16-224"
+CONV_NETS = ("alexnet", "lenet", "resnet18")
+
+PRETRAINED, CONV = "pretrained", "conv"
+"""The two kinds of backbone."""
+
+# The GPCNS paper's schedule on CIFAR-100.
+_CONV_DEFAULTS: dict[str, Any] = {
+    "optim": "sgd",
+    "learning_rate": 0.01,
+    "lr_scheduler_type": "constant",
+    "warmup_steps": 0,
+    "num_train_epochs": 200,
+    "per_device_train_batch_size": 64,
+    "validation_share": 0.05,
+    "min_crop_area": 1,
+}
+
+Defaults = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -16,15 +34,32 @@ class MethodInfo:
     description: str
     path: str
     """`module:class`, within `hf_nullspace.methods`."""
+    backbones: Defaults = field(default_factory=lambda: {PRETRAINED: {}, CONV: {}})
+    """The kinds of backbone that it runs on, each with the settings in which it differs there from the defaults."""
     trains: bool = True
     """False for a method that leaves the weights as they are."""
     joint: bool = False
     """True for a method that a benchmark gives all its tasks at once."""
     scores_by_text: bool = True
-    """Such a method needs a text tower, and can score classes that it has not learned."""
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-    """Model and training settings in which it differs from the package's defaults."""
+    """On a pretrained backbone, such a method needs a text tower."""
+    scores_unseen: bool = True
+    """With a text tower, it can score classes that it has not learned, which forward transfer needs."""
+    stores_images: bool = False
+    in_own_loop: bool = True
+    """False for a method that `protect` and `NullSpaceTrainer` cannot run by themselves."""
 
+
+def _on(kind: str, **settings: Any) -> Defaults:
+    return {kind: settings}
+
+
+def _gradients(**method_args: Any) -> Defaults:
+    """On a conv net, the papers' final gradient is that of the last, short batch."""
+    return {PRETRAINED: {"method_args": method_args}, CONV: {"method_args": {"samples": 14}}}
+
+
+# The baselines of the DMNSP paper, whose memory grows as DMNSP's does.
+_MATCHED = {"share": 0.01, "project": "both"}
 
 METHODS = {
     info.name: info
@@ -33,14 +68,105 @@ METHODS = {
             "soft_nullspace",
             "Soft null-space projection with a Gaussian head, and a guard against harmful updates",
             "soft_nullspace:SoftNullSpace",
+            _on(PRETRAINED, adapter_towers=["vision"], adapter_bias=False, num_train_epochs=2, min_crop_area=1),
             scores_by_text=False,
-            defaults={"adapter_towers": ["vision"], "adapter_bias": False, "num_train_epochs": 2, "min_crop_area": 1},
+            scores_unseen=False,
         ),
-        MethodInfo("dmnsp", "Projects adapter gradients through the null spaces of all vision layers", "dmnsp:DMNSP"),
-        MethodInfo("gpcns", "Projects updates into the common null space of earlier tasks' gradients", "gpcns:GPCNS"),
+        MethodInfo(
+            "dmnsp",
+            "Projects adapter gradients through the null spaces of all vision layers",
+            "dmnsp:DMNSP",
+            _on(PRETRAINED),
+        ),
+        MethodInfo(
+            "gpcns",
+            "Projects updates into the common null space of earlier tasks' gradients",
+            "gpcns:GPCNS",
+            _gradients(),
+        ),
+        MethodInfo(
+            "gpm+gpcns",
+            "Blocks the directions of earlier tasks' gradients and features",
+            "combinations:GPMWithGPCNS",
+            _gradients(share=0.01),
+        ),
+        MethodInfo(
+            "sgp+gpcns",
+            "Damps the directions of earlier tasks' gradients and features, by their importance",
+            "combinations:SGPWithGPCNS",
+            _gradients(share=0.01),
+        ),
+        MethodInfo(
+            "trgp+gpcns",
+            "GPCNS with TRGP's memory, and its rescaling of the weights for each task",
+            "combinations:TRGPWithGPCNS",
+            _gradients(share=0.01, min_overlap=0),
+            scores_unseen=False,
+            in_own_loop=False,
+        ),
+        MethodInfo(
+            "gpm",
+            "Blocks the main directions of each layer's inputs on earlier tasks",
+            "gpm:GPM",
+            _on(PRETRAINED, method_args=_MATCHED) | _on(CONV),
+        ),
+        MethodInfo(
+            "sgp",
+            "Damps the directions that GPM blocks, by their importance",
+            "gpm:SGP",
+            _on(PRETRAINED, method_args={"share": 0.01}) | _on(CONV),
+        ),
+        MethodInfo(
+            "trgp",
+            "GPM, and each task rescales the blocked part of the weights for itself",
+            "trgp:TRGP",
+            _on(PRETRAINED, method_args=_MATCHED | {"min_overlap": 0}) | _on(CONV),
+            scores_unseen=False,
+            in_own_loop=False,
+        ),
+        MethodInfo("cgp", "GPM, with directions taken class by class", "cgp:CGP", _on(CONV), in_own_loop=False),
+        MethodInfo(
+            "adam_nscl",
+            "Projects Adam's steps into the null space of all earlier inputs",
+            "adam_nscl:AdamNSCL",
+            _on(PRETRAINED)
+            | _on(
+                CONV,
+                optim="adamw_torch_fused",
+                learning_rate=1e-3,
+                method_args={"first_rate": 0.1, "later_rate": 0.05, "norm_rate": 0.5, "l2": 5e-5},
+            ),
+        ),
+        MethodInfo("owm", "Narrows a projector by the mean input of every step", "owm:OWM"),
+        MethodInfo(
+            "fs_dgpm",
+            "GPM with replay, seeking weights where the loss is flat. Stores old images",
+            "fs_dgpm:FSDGPM",
+            _on(CONV, optim_args="momentum=0.9", max_grad_norm=2, num_train_epochs=50),
+            stores_images=True,
+            in_own_loop=False,
+        ),
+        MethodInfo(
+            "agem",
+            "Keeps each gradient from opposing that of earlier tasks. Stores old images",
+            "replay:AGEM",
+            _on(CONV),
+            stores_images=True,
+            in_own_loop=False,
+        ),
+        MethodInfo(
+            "er_res",
+            "Replays a reservoir of earlier examples. Stores old images",
+            "replay:ERRes",
+            _on(CONV),
+            stores_images=True,
+            in_own_loop=False,
+        ),
         MethodInfo("finetune", "Trains on each task in turn, with no protection", "base:Method"),
         MethodInfo("multitask", "Trains on all tasks at once: the upper bound", "base:Method", joint=True),
-        MethodInfo("zero_shot", "Scores class names with the untrained model", "base:Method", trains=False),
+        MethodInfo(
+            "zero_shot", "Scores class names with the untrained model", "base:Method", _on(PRETRAINED), trains=False
+        ),
     )
 }
 
@@ -49,3 +175,18 @@ def method_info(name: str) -> MethodInfo:
     if name not in METHODS:
         raise unknown("method", name, METHODS)
     return METHODS[name]
+
+
+def backbone_kind(model_name_or_path: object) -> str:
+    return CONV if model_name_or_path in CONV_NETS else PRETRAINED
+
+
+def with_defaults(method: str, model_name_or_path: object, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, over the method's defaults for this backbone. `method_args` merge key by key."""
+    kind, backbones = backbone_kind(model_name_or_path), method_info(method).backbones
+    if kind not in backbones:
+        fitting = ", ".join(name for name, info in METHODS.items() if kind in info.backbones)
+        raise UsageError(f"{method} does not run on {model_name_or_path}. Set method to one of: {fitting}.")
+    defaults = {**(_CONV_DEFAULTS if kind == CONV else {}), **backbones[kind]}
+    method_args = {**defaults.get("method_args", {}), **(settings.get("method_args") or {})}
+    return {**defaults, **settings, "method_args": method_args}

@@ -11,6 +11,18 @@ from hf_nullspace.catalog import method_info
 from hf_nullspace.classifier.state import Manifest
 from hf_nullspace.files import shipped
 
+_ADAPTER = {
+    "network": "Bottleneck adapters and a head on a frozen backbone, whose biases and licence carry over",
+    "arguments": "top_k=3",
+    "loading": "To load the adapter alone with `PeftModel.from_pretrained`, first run `from hf_nullspace import "
+    "NullSpaceAdapterConfig`; without that, PEFT fails with `KeyError: 'NULLSPACE'`.",
+}
+_CONV = {
+    "network": "A convolutional network with one head for each task, trained from random weights",
+    "arguments": "task=0",
+    "loading": "After `import hf_nullspace.models`, it also loads through `AutoModelForImageClassification`.",
+}
+_CONV_LIMIT = "It must be told an image's task, and chooses only among that task's classes."
 _TEXT_LIMIT = "Classes are scored by the text of their names, and the scores are not calibrated probabilities."
 _GAUSSIAN_LIMIT = (
     "The scores are calibrated on the training images, so they are too sure on images unlike those. The model keeps "
@@ -26,7 +38,7 @@ def render_card(manifest: Manifest, location: str) -> str:
         for result in manifest.results
     ]
     metadata = ModelCardData(
-        library_name="peft",
+        library_name="transformers" if base.is_conv else "peft",
         pipeline_tag="image-classification",
         tags=["hf-nullspace", "continual-learning", method.name],
         base_model=base.hub_id,
@@ -46,10 +58,11 @@ def render_card(manifest: Manifest, location: str) -> str:
         method_description=method.description,
         num_classes=len(manifest.classes),
         stored_images=manifest.stored_images,
-        tasks="\n".join(f"task {number}: {_quoted(names)}" for number, names in enumerate(manifest.tasks, 1)),
+        tasks="\n".join(f"task {number}: {_quoted(names)}" for number, names in enumerate(manifest.tasks)),
         results="\n".join(accuracies) or "None was measured on this version of the model.",
         location=_quoted(location),
-        score_limit=_TEXT_LIMIT if method.scores_by_text else _GAUSSIAN_LIMIT,
+        **(_CONV if base.is_conv else _ADAPTER),
+        score_limit=_CONV_LIMIT if base.is_conv else _TEXT_LIMIT if method.scores_by_text else _GAUSSIAN_LIMIT,
     )
 
 

@@ -1,19 +1,20 @@
 """A classifier that learns new classes task by task."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from PIL import Image
-from torch import Tensor
 from tqdm.auto import tqdm
 
-from hf_nullspace.catalog import DEFAULT_CHECKPOINT, DEFAULT_METHOD, method_info
+from hf_nullspace.catalog import DEFAULT_CHECKPOINT, DEFAULT_METHOD, with_defaults
 from hf_nullspace.classifier.hub import push_model
 from hf_nullspace.classifier.report import TaskReport, tally
+from hf_nullspace.classifier.scoring import Scorer
 from hf_nullspace.classifier.settings import (
     LEARNING_DEFAULTS,
     Hardware,
@@ -27,12 +28,13 @@ from hf_nullspace.classifier.storage import open_model, write_model
 from hf_nullspace.data.cache import chunks, decode_fitted, unreadable_message
 from hf_nullspace.data.images import ImageSource, describe
 from hf_nullspace.data.preprocessing import Preprocessing
-from hf_nullspace.errors import require
+from hf_nullspace.errors import UsageError, require
 from hf_nullspace.methods import create_method
+from hf_nullspace.models.adapter import NullSpaceAdapterConfig
 from hf_nullspace.models.checkpoint import Checkpoint, fingerprint, load_verified
+from hf_nullspace.models.conv_encoder import ConvEncoder
+from hf_nullspace.models.conv_net import ConvNetConfig
 from hf_nullspace.models.encoder import Encoder
-from hf_nullspace.models.head import Head
-from hf_nullspace.models.text_head import class_prompt, extend_prompts, fixed_prompt_head
 from hf_nullspace.runtime.distributed import barrier, rank
 from hf_nullspace.settings import coerce, field_types, take
 
@@ -45,14 +47,14 @@ Prediction = list[dict[str, Any]]
 
 
 class ContinualClassifier:
-    """A frozen backbone, adapters, a head, and a method's memory of earlier tasks. It stores no image.
+    """A frozen backbone with adapters, or a conv net; a head; and a method's memory of earlier tasks.
 
     Start one with `from_base` or `from_pretrained`.
     """
 
     state: ModelState
 
-    def __init__(self, encoder: Encoder, state: ModelState, settings: dict[str, Any]) -> None:
+    def __init__(self, encoder: Encoder | ConvEncoder, state: ModelState, settings: dict[str, Any]) -> None:
         self.encoder, self.settings = encoder, settings
         self._previous: ModelState | None = None
         self._set(state)
@@ -71,32 +73,33 @@ class ContinualClassifier:
         Args:
             settings: `prompt`, `adapter_*`, `min_crop_area` and any `TrainingArguments` field (docs/settings.md).
         """
-        settings = coerce({**method_info(method).defaults, **settings}, field_types(ModelSettings) | training_types())
+        given = with_defaults(method, model_name_or_path, settings | {"method_args": method_args})
+        learner = create_method(method, given.pop("method_args"))
+        settings = coerce(given, field_types(ModelSettings) | training_types())
         model_settings = take(ModelSettings, settings)
         settings = LEARNING_DEFAULTS | check_training(settings)
-        learner = create_method(method, method_args)
         hardware = Hardware.choose(settings)
 
         checkpoint = Checkpoint.find(model_name_or_path, model_revision)
-        require_fitting_base(method, checkpoint)
+        require_fitting_base(method, checkpoint, asdict(learner.config) | settings)
+        config = model_settings.network(checkpoint)
         preprocessing = Preprocessing.from_processor(checkpoint.load_image_processor())
-        model = checkpoint.load_model()
+        model = None if checkpoint.is_conv else checkpoint.load_model()
         # The number format is the machine's choice, except that a model asked to run in float32 stays so.
         kept = [*LEARNING_DEFAULTS, *(["bf16"] if settings.get("bf16") is False else [])]
         manifest = Manifest(
             base_model=checkpoint,
-            base_fingerprint=fingerprint(model),
+            base_fingerprint="" if model is None else fingerprint(model),
             preprocessing=preprocessing,
             prompt=model_settings.prompt,
             method=method,
             method_args=asdict(learner.config),
             settings={key: settings[key] for key in kept},
         )
-        encoder = Encoder(
-            checkpoint, model, model_settings.adapter(), hardware.device, hardware.dtype, settings["seed"]
-        )
+        encoder = _encoder(checkpoint, model, config, hardware, settings["seed"])
         learner.before_task(encoder)  # a method that does not fit these adapters says so now
-        state = ModelState(manifest, encoder.adapter_config, encoder.adapter_state(), {}, learner.state_dict)
+        learner.release()
+        state = ModelState(manifest, encoder.config, encoder.weights(), {}, learner.state_dict)
         return cls(encoder, state, settings)
 
     @classmethod
@@ -118,10 +121,10 @@ class ContinualClassifier:
         stored = {key: manifest.settings[key] for key in (*LEARNING_DEFAULTS, "bf16") if key in manifest.settings}
         settings = LEARNING_DEFAULTS | check_training(stored | settings)
         hardware = Hardware.choose(settings)
-        checkpoint = Checkpoint.find(base_model) if base_model else manifest.base_model
-        model = load_verified(checkpoint, manifest.base_model, manifest.base_fingerprint)
-        encoder = Encoder(checkpoint, model, state.adapter_config, hardware.device, hardware.dtype, settings["seed"])
-        return cls(encoder, replace(state, manifest=replace(manifest, base_model=checkpoint)), settings)
+        state = state.with_base(base_model)
+        base = state.manifest.base_model
+        model = None if base.is_conv else load_verified(base, manifest.base_model, manifest.base_fingerprint)
+        return cls(_encoder(base, model, state.config, hardware, settings["seed"]), state, settings)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Save to a new or empty folder, or over a saved model. A crash leaves the old model or the new one, whole."""
@@ -130,14 +133,20 @@ class ContinualClassifier:
         barrier()
 
     def push_to_hub(
-        self, repo_id: str, private: bool = True, include_base: bool = False, token: str | None = None
+        self,
+        repo_id: str,
+        private: bool = True,
+        include_base: bool = False,
+        token: str | None = None,
+        include_images: bool = False,
     ) -> str:
         """Upload the model and its card, and return the commit's URL.
 
         Args:
             include_base: A base model that is not a Hub repository is uploaded too. A public upload needs this leave.
+            include_images: Upload the images that a replay method stores, without which it cannot go on learning.
         """
-        return push_model(self.state, repo_id, private, include_base, token)
+        return push_model(self.state, repo_id, private, include_base, token, include_images)
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that `transformers.pipeline("image-classification")` runs without this package."""
@@ -148,6 +157,10 @@ class ContinualClassifier:
     @property
     def manifest(self) -> Manifest:
         return self.state.manifest
+
+    @property
+    def scorer(self) -> Scorer:
+        return Scorer(self.encoder, self.state, self.settings.get("per_device_eval_batch_size"))
 
     @property
     def classes(self) -> list[str]:
@@ -169,8 +182,9 @@ class ContinualClassifier:
 
     def undo(self) -> None:
         """Go back to the state before this object's last `learn`, `rename_class` or `remove_class`."""
-        require(self._previous, "This classifier has no change to undo. For a saved one, use undo_last_change(folder).")
-        self._set(self._previous or self.state)
+        if self._previous is None:
+            raise UsageError("This classifier has no change to undo. For a saved one, use undo_last_change(folder).")
+        self._set(self._previous)
         self._previous = None
 
     def learn(
@@ -182,6 +196,7 @@ class ContinualClassifier:
         label_column: str | None = None,
         callbacks: Sequence["TrainerCallback"] = (),
         assess: bool = True,
+        heads: Sequence[int] | None = None,
         **settings: Any,
     ) -> TaskReport:
         """Learn one task. If it fails or is interrupted, the classifier stays as it was.
@@ -191,6 +206,7 @@ class ContinualClassifier:
                 used. A class that the model has already gains the images.
             eval_data: Other labelled images, on which the effect on old classes is measured.
             assess: False spares a method that holds no images out one more pass for the report's accuracy.
+            heads: For `multitask` on a conv net, the numbers of classes of several tasks that the data holds in order.
             settings: Training settings for this task only.
         """
         from hf_nullspace.classifier.learning import learn_task
@@ -203,9 +219,9 @@ class ContinualClassifier:
         test = None if eval_data is None else TaskData.read(eval_data, image_column, label_column, test=True)
 
         start, old = self.state, set(self.classes)
-        before = [pair for pair in self._pairs(test) if pair[0] in old] if test and old else []
+        before = self._pairs(test, old) if test else []
         try:
-            state, report = learn_task(self, task, settings, callbacks, assess)
+            state, report = learn_task(self.scorer, task, settings, callbacks, assess, heads)
             self._set(state)
             if test:
                 after = self._pairs(test)
@@ -222,11 +238,17 @@ class ContinualClassifier:
         self._previous = start
         return report
 
-    def predict(self, images: Iterable[ImageSource] | ImageSource, top_k: int = 5) -> list[Prediction]:
-        """For each image, a path or a PIL image, its `top_k` classes, best first. Scores over all classes sum to 1."""
+    def predict(
+        self, images: Iterable[ImageSource] | ImageSource, top_k: int = 5, task: int | None = None
+    ) -> list[Prediction]:
+        """For each image, a path or a PIL image, its `top_k` classes, best first. Scores over all classes sum to 1.
+
+        Args:
+            task: For a conv net, the images' task, as an index into `tasks`. Only its classes are candidates.
+        """
         sources = [images] if isinstance(images, str | os.PathLike | Image.Image | Mapping) else images
         predictions, faults = [], []
-        for index, (source, answer) in enumerate(self.predict_each(sources, top_k)):
+        for index, (source, answer) in enumerate(self.predict_each(sources, top_k, task)):
             if isinstance(answer, str):
                 faults.append(f"{describe(source, index)}: {answer}")
             else:
@@ -235,15 +257,16 @@ class ContinualClassifier:
         return predictions
 
     def predict_each(
-        self, images: Iterable[ImageSource], top_k: int = 5
+        self, images: Iterable[ImageSource], top_k: int = 5, task: int | None = None
     ) -> Iterator[tuple[ImageSource, Prediction | str]]:
         """`predict` in constant memory. It yields each image with its classes, or with why it cannot be read."""
         require(self.classes, "The classifier has no classes yet. Call learn first.")
         require(top_k >= 1, f"top_k={top_k} must be at least 1.")
-        classes, head = self.classes, self.head_with([])
+        classes, scorer, top_k = self.classes, self.scorer, min(top_k, self._candidates(task))
         for chunk in chunks(images):
             pixels, faults = decode_fitted(chunk, self.manifest.preprocessing)
-            scores, ids = head(self.embed(pixels)).cpu().double().softmax(-1).topk(min(top_k, len(classes)))
+            tasks = None if task is None else torch.full((len(chunk),), task)
+            scores, ids = scorer.logits(pixels, tasks).double().softmax(-1).topk(top_k)
             for index, (source, *row) in enumerate(zip(chunk, ids.tolist(), scores.tolist(), strict=True)):
                 yield (
                     source,
@@ -262,45 +285,48 @@ class ContinualClassifier:
 
         return tally(self._pairs(TaskData.read(data, image_column, label_column, test=True)), self.tasks)
 
-    @torch.no_grad()
-    def embed(self, pixels_BHWC: Tensor, rows: Tensor | None = None, progress: bool = False) -> Tensor:
-        """The unit embeddings of decoded images, or of some rows of them, on the model's device."""
-        device, preprocessing = self.encoder.device, self.manifest.preprocessing
-        # On a CPU a few images at a time are fastest: their activations stay in cache.
-        size = self.settings.get("per_device_eval_batch_size", 4 if device.type == "cpu" else 256)
-        rows = (torch.arange(len(pixels_BHWC)) if rows is None else rows).to(pixels_BHWC.device)
-        self.encoder.eval()
-        z_BD = torch.empty(len(rows), self.encoder.embedding_size, device=device)
-        for start in tqdm(
-            range(0, len(rows), size), "Embedding", unit="batch", leave=False, delay=1, disable=not progress
-        ):
-            batch = pixels_BHWC[rows[start : start + size]].to(device, non_blocking=True)
-            z_BD[start : start + size] = self.encoder.embed_images(preprocessing(batch))
-        return z_BD
-
-    def head_with(self, unseen: Sequence[str]) -> Head:
-        """The head of the classes by id, followed by classes that were not learned, which are scored by their names."""
-        heads = [Head(**self.state.head).to(self.encoder.device)] if self.state.head else []
-        if unseen:
-            prompts = self.prompts_with(unseen)[-len(unseen) :]
-            heads.append(fixed_prompt_head(self.encoder, self.encoder.tokenize(prompts)))
-        return Head.join(heads)
-
-    def prompts_with(self, names: Sequence[str]) -> list[str]:
-        prompts, added = self.manifest.prompts, [class_prompt(self.manifest.prompt, name) for name in names]
-        return extend_prompts(prompts, added, self.encoder.tokenize) if self.encoder.has_text else prompts + added
-
-    def _pairs(self, test: "TaskData") -> list[tuple[str, str]]:
-        """Each image's true and predicted class."""
+    def _pairs(self, test: "TaskData", among: Container[str] | None = None) -> list[tuple[str, str]]:
+        """The true and the predicted class of each image, or of those of some classes. A conv net is told the task."""
         names, hidden = test.names_in(self.classes), rank() > 0 or self.settings.get("disable_tqdm")
-        images = tqdm(test.images, "Evaluating", unit="image", leave=False, delay=1, disable=bool(hidden))
-        best = self.predict(images, top_k=1)
-        return [(names[label], row[0]["label"]) for label, row in zip(test.labels.tolist(), best, strict=True)]
+        truth = {row: names[label] for row, label in enumerate(test.labels.tolist())}
+        owners = dict(zip(self.classes, self.manifest.class_tasks, strict=True))
+        groups: dict[int | None, list[int]] = defaultdict(list)
+        for row, name in truth.items():
+            if among is None or name in among:
+                groups[owners.get(name, max(owners.values(), default=0)) if self.state.is_conv else None].append(row)
+        pairs: list[tuple[str, str]] = []
+        for task, rows in groups.items():
+            shown = tqdm(rows, "Evaluating", unit="image", leave=False, delay=1, disable=bool(hidden))
+            best = self.predict((test.images[row] for row in shown), top_k=1, task=task)
+            pairs += [(truth[row], answer[0]["label"]) for row, answer in zip(rows, best, strict=True)]
+        return pairs
+
+    def _candidates(self, task: int | None) -> int:
+        """The number of classes among which a prediction for this task chooses."""
+        sizes = self.manifest.task_sizes
+        if not self.state.is_conv:
+            require(task is None, "task is for task-incremental models. This one predicts among all its classes.")
+            return len(self.classes)
+        require(
+            (task is None and len(sizes) == 1) or task in range(len(sizes)),
+            f"This model has one head per task. Set task to the images' task, from 0 to {len(sizes) - 1}; "
+            "`info` lists their classes.",
+        )
+        require(sizes[task or 0], f"Task {task} has no class left.")
+        return sizes[task or 0]
 
     def _set(self, state: ModelState) -> None:
-        self.encoder.load_adapter_state(state.adapter)
+        self.encoder.load_weights(state.weights)
         self.state = state
 
     def _change(self, state: ModelState) -> None:
         self._previous = self.state
         self._set(state)
+
+
+def _encoder(
+    base: Checkpoint, model: Any, config: NullSpaceAdapterConfig | ConvNetConfig, hardware: Hardware, seed: int
+) -> Encoder | ConvEncoder:
+    if isinstance(config, ConvNetConfig):
+        return ConvEncoder(config, hardware.device, hardware.dtype, seed)
+    return Encoder(base, model, config, hardware.device, hardware.dtype, seed)

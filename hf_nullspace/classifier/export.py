@@ -6,15 +6,19 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from hf_nullspace.classifier.state import ModelState
-from hf_nullspace.errors import require
+from hf_nullspace.errors import UsageError, require
 from hf_nullspace.files import is_vacant
+from hf_nullspace.models.adapter import NullSpaceAdapterConfig
 from hf_nullspace.models.checkpoint import load_verified
 from hf_nullspace.models.modeling_nullspace_classifier import NullSpaceClassifier, NullSpaceClassifierConfig
 
 
 def export_model(state: ModelState, folder: str | os.PathLike[str]) -> None:
     """Write the float32 vision tower, its adapters, the head and the image processor to a new or empty folder."""
-    folder, manifest, adapter = Path(folder).expanduser(), state.manifest, state.adapter_config
+    folder, manifest, adapter = Path(folder).expanduser(), state.manifest, state.config
+    if state.differs_by_task or not isinstance(adapter, NullSpaceAdapterConfig):
+        instead = "AutoModel, after `import hf_nullspace.models`" if state.is_conv else "ContinualClassifier"
+        raise UsageError(f"This model takes a pass of its own for each task, so it has no export. Use {instead}.")
     require(is_vacant(folder), f"{folder} is not empty. Export to a new folder; nothing in this one was touched.")
     require(len(manifest.classes) > 1, "A model needs two classes to be exported: a pipeline scores one by a sigmoid.")
     base = load_verified(manifest.base_model, manifest.base_model, manifest.base_fingerprint)
@@ -42,7 +46,7 @@ def export_model(state: ModelState, folder: str | os.PathLike[str]) -> None:
         model.projection.load_state_dict(base.visual_projection.state_dict())
     for layer, module in zip(layers, model.adapters, strict=True):
         stored = f"base_model.model.{prefix}{layer}.mlp.nullspace_"
-        module.load_state_dict({key: state.adapter[stored + key] for key in module.state_dict()})
+        module.load_state_dict({key: state.weights[stored + key] for key in module.state_dict()})
 
     NullSpaceClassifierConfig.register_for_auto_class()
     NullSpaceClassifier.register_for_auto_class("AutoModelForImageClassification")

@@ -1,4 +1,4 @@
-"""Uploading a model. No local path and no undo copy leaves the machine."""
+"""Uploading a model. No local path or undo copy leaves the machine, and no stored image unless that is asked for."""
 
 import logging
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 def prepare_repo(repo_id: str, base: Checkpoint, private: bool, include_base: bool, token: str | None) -> str:
     """Create the repository, or check that the existing one shows no more than was asked. Returns its full id."""
     require(
-        private or base.hub_id or include_base,
+        private or include_base or not _is_bundled(base),
         "The base model is not a Hub repository, so it would be published along with this model. Allow that with "
         "include_base, or name its Hub id with base_model.",
     )
@@ -41,16 +41,26 @@ def prepare_repo(repo_id: str, base: Checkpoint, private: bool, include_base: bo
 
 
 def push_model(
-    state: ModelState, repo_id: str, private: bool = True, include_base: bool = False, token: str | None = None
+    state: ModelState,
+    repo_id: str,
+    private: bool = True,
+    include_base: bool = False,
+    token: str | None = None,
+    include_images: bool = False,
 ) -> str:
     """Upload the model and its card in one commit, and return the commit's URL."""
     base = state.manifest.base_model
     repo_id = prepare_repo(repo_id, base, private, include_base, token)
+    if state.manifest.stored_images and not include_images:
+        logger.warning(
+            "The stored images stay here, so the upload can predict but not learn. include_images sends them."
+        )
+        state = state.without_images()
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        uploaded = base if base.hub_id else Checkpoint(BUNDLED_BASE, None, base.model_type)
+        uploaded = Checkpoint(BUNDLED_BASE, None, base.model_type) if _is_bundled(base) else base
         write_model(folder, replace(state, manifest=replace(state.manifest, base_model=uploaded)), repo_id)
-        if not base.hub_id:
+        if _is_bundled(base):
             logger.warning("The base model is not a Hub repository, so it is uploaded too, under %s/.", BUNDLED_BASE)
             # Saved anew, so that nothing else in its folder goes along.
             parts = [load_verified(base, base, state.manifest.base_fingerprint), base.load_image_processor()]
@@ -61,6 +71,10 @@ def push_model(
             return (
                 HfApi(token=token).upload_folder(repo_id=repo_id, folder_path=folder, commit_message=message).commit_url
             )
+
+
+def _is_bundled(base: Checkpoint) -> bool:
+    return not (base.hub_id or base.is_conv)
 
 
 @contextmanager

@@ -2,70 +2,94 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from transformers import TrainerCallback
 
+from hf_nullspace.catalog import method_info
+from hf_nullspace.classifier.adapter_lesson import AdapterLesson
+from hf_nullspace.classifier.conv_lesson import ConvLesson
 from hf_nullspace.classifier.lesson import ImageLesson
 from hf_nullspace.classifier.report import MIN_TRIAL_IMAGES, TaskReport, tally
-from hf_nullspace.classifier.state import Manifest, ModelState
+from hf_nullspace.classifier.scoring import Scorer
+from hf_nullspace.classifier.settings import require_fitting_base
+from hf_nullspace.classifier.state import ModelState
 from hf_nullspace.classifier.task_data import TaskData
+from hf_nullspace.errors import require
 from hf_nullspace.methods.lesson import Outcome, Trial
-
-if TYPE_CHECKING:
-    from hf_nullspace.classifier.classifier import ContinualClassifier
+from hf_nullspace.models.conv_net import task_columns
 
 _REPORT_SAMPLE = 200
 
 
 def learn_task(
-    classifier: "ContinualClassifier",
+    scorer: Scorer,
     task: TaskData,
     settings: dict[str, Any],
     callbacks: Sequence[TrainerCallback],
     assess: bool,
+    heads: Sequence[int] | None,
 ) -> tuple[ModelState, TaskReport]:
-    """Train the classifier's encoder, and return the new state without putting it in place."""
-    state, encoder = classifier.state, classifier.encoder
-    old = state.manifest
+    """Train the scorer's encoder, and return the new state without putting it in place."""
+    state, old = scorer.state, scorer.state.manifest
+    require(
+        not old.withheld_images,
+        f"{old.method} learns from stored images, and this model was uploaded without its {old.withheld_images}. "
+        "Go on from the original, or push that with include_images.",
+    )
+    require_fitting_base(old.method, old.base_model, settings)
     names, known = task.names_in(old.classes), set(old.classes)
     added = [name for name in names if name not in known]
-    classes, prompts = old.classes + added, classifier.prompts_with(added)
-    manifest = replace(old, classes=classes, prompts=prompts, tasks=[*old.tasks, names], results=[])
+    require(
+        not state.is_conv or added == names,
+        f"A conv net gives each task a head of its own, and has the classes {sorted(known & set(names))} already.",
+    )
+    classes, prompts = old.classes + added, scorer.prompts_with(added)
+    manifest = replace(old, classes=classes, prompts=prompts, tasks=old.tasks + _tasks(state, names, heads), results=[])
     ids = {name: class_id for class_id, name in enumerate(classes)}
     labels = torch.tensor([ids[name] for name in names])[task.labels]
 
     state, method = replace(state, manifest=manifest), state.method()
     tasks_before = method.num_tasks
     with TemporaryDirectory() as scratch:
-        lesson = ImageLesson(
-            encoder, method, state, task.images, labels, settings, callbacks, classifier.embed, Path(scratch)
-        )
+        settings = {"output_dir": scratch, **settings}
+        kind = ConvLesson if state.is_conv else AdapterLesson
+        lesson = kind(replace(scorer, state=state), method, len(old.tasks), task.images, labels, settings, callbacks)
         outcome = method.learn(lesson)
+    learned = replace(state, weights=scorer.encoder.weights(), head=outcome.head._asdict()).with_method(method)
     estimate = outcome.old_accuracy
     report = TaskReport(
         images_per_class=dict(zip(names, task.labels.bincount().tolist(), strict=True)),
         added=added,
         num_old_classes=len(old.classes),
         **lesson.training,
-        accuracy=_accuracy(lesson, outcome, manifest, assess),
+        accuracy=_accuracy(lesson, outcome, replace(scorer, state=learned), assess),
         old_classes={"before": estimate[0], "after": estimate[1], "measured": False} if estimate else None,
         seconds=dict(lesson.stopwatch.seconds),
         method=method.summary() if method.num_tasks > tasks_before else {},
     )
-    learned = replace(state, adapter=encoder.adapter_state(), head=outcome.head._asdict())
-    return learned.with_method(method), report
+    return learned, report
 
 
-def _accuracy(lesson: ImageLesson, outcome: Outcome, manifest: Manifest, assess: bool) -> dict[str, Any] | None:
+def _tasks(state: ModelState, names: list[str], heads: Sequence[int] | None) -> list[list[str]]:
+    if heads is None:
+        return [names]
+    joint = state.is_conv and method_info(state.manifest.method).joint
+    require(joint, "Only multitask on a conv net learns several heads at once.")
+    require(sum(heads) == len(names), f"The heads have {sum(heads)} classes in all, and the data has {len(names)}.")
+    return [names[columns] for columns in task_columns(list(heads))]
+
+
+def _accuracy(lesson: ImageLesson, outcome: Outcome, scorer: Scorer, assess: bool) -> dict[str, Any] | None:
     """On the method's held-out images or, for a method that holds none out, on a sample of the task's."""
-    trial = outcome.held_out
+    trial, state, manifest = outcome.held_out, scorer.state, scorer.state.manifest
     if trial is None and assess:
         rows = torch.randperm(len(lesson.labels), generator=lesson.generator())[:_REPORT_SAMPLE]
-        trial = Trial(lesson.labels[rows], outcome.head(lesson.embed(rows)).argmax(1))
+        labels = lesson.labels[rows]
+        tasks = torch.tensor(manifest.class_tasks)[labels] if state.is_conv else None
+        trial = Trial(labels, scorer.logits(lesson.pixels[rows], tasks).argmax(1))
     if trial is None or len(trial.labels) < MIN_TRIAL_IMAGES or len(manifest.classes) < 2:
         return None
     pairs = sorted(zip(trial.labels.tolist(), trial.predictions.tolist(), strict=True))

@@ -12,16 +12,25 @@ from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments, integrations
 
-from hf_nullspace.catalog import DEFAULT_METHOD, method_info
+from hf_nullspace.catalog import CONV_NETS, DEFAULT_METHOD, method_info
 from hf_nullspace.errors import UsageError, first_line, require
 from hf_nullspace.models.adapter import TOWERS, NullSpaceAdapterConfig
 from hf_nullspace.models.checkpoint import Checkpoint
+from hf_nullspace.models.conv_net import ConvNetConfig
 from hf_nullspace.runtime.distributed import world_size
 from hf_nullspace.runtime.precision import has_fast_bf16
 from hf_nullspace.settings import coerce, field_types
 
-LEARNING_DEFAULTS: dict[str, Any] = {
+# The training settings that `TrainingArguments` does not have.
+_OWN_DEFAULTS: dict[str, Any] = {
     "min_crop_area": 0.9,
+    "validation_share": 0.0,
+    "patience": 6,
+    "lr_factor": 2.0,
+    "min_learning_rate": 1e-5,
+}
+LEARNING_DEFAULTS: dict[str, Any] = {
+    **_OWN_DEFAULTS,
     "learning_rate": 1e-3,
     "num_train_epochs": 4.0,
     "max_steps": -1,
@@ -71,6 +80,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
 _AT_LEAST = {
     **dict.fromkeys(["per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"], 1),
     **dict.fromkeys(["learning_rate", "num_train_epochs", "weight_decay", "adam_epsilon", "seed", "data_seed"], 0),
+    **{"patience": 1, "lr_factor": 1, "min_learning_rate": 0},
 }
 
 
@@ -84,6 +94,7 @@ class ModelSettings:
     adapter_bottleneck: int = NullSpaceAdapterConfig.bottleneck
     adapter_dropout: float = NullSpaceAdapterConfig.dropout
     adapter_bias: bool = NullSpaceAdapterConfig.use_bias
+    scramble_pixels: bool = False
 
     def __post_init__(self) -> None:
         require("{}" in self.prompt, f"prompt={self.prompt!r} has no {{}} for the class name.")
@@ -98,22 +109,42 @@ class ModelSettings:
             use_bias=self.adapter_bias,
         )
 
+    def network(self, base: Checkpoint) -> NullSpaceAdapterConfig | ConvNetConfig:
+        """The config of what trains on this base. Settings for the other kind of base are refused."""
+        if not base.is_conv:
+            require(not self.scramble_pixels, f"scramble_pixels is for the conv nets: {', '.join(CONV_NETS)}.")
+            return self.adapter()
+        plain = vars(ModelSettings(scramble_pixels=self.scramble_pixels))
+        misplaced = [key for key, value in vars(self).items() if value != plain[key]]
+        require(not misplaced, f"{base.name_or_path} has no adapters or prompts. Leave out {', '.join(misplaced)}.")
+        return ConvNetConfig(base.model_type, scramble_pixels=self.scramble_pixels)
+
     @classmethod
-    def of(cls, prompt: str, adapter: NullSpaceAdapterConfig) -> "ModelSettings":
-        return cls(prompt, adapter.towers, adapter.layers, adapter.bottleneck, adapter.dropout, adapter.use_bias)
+    def of(cls, prompt: str, config: NullSpaceAdapterConfig | ConvNetConfig) -> "ModelSettings":
+        if isinstance(config, ConvNetConfig):
+            return cls(scramble_pixels=config.scramble_pixels)
+        return cls(prompt, config.towers, config.layers, config.bottleneck, config.dropout, config.use_bias)
 
 
-def require_fitting_base(method: str, checkpoint: Checkpoint) -> None:
-    require(
-        checkpoint.has_text or not method_info(method).scores_by_text,
-        f"{method} scores classes by their names, and {checkpoint.name_or_path} has no text tower. "
-        f"Use {DEFAULT_METHOD}, or a CLIP or SigLIP checkpoint.",
-    )
+def require_fitting_base(method: str, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
+    """`settings` are the method's and the training settings."""
+    if not checkpoint.is_conv:
+        require(
+            checkpoint.has_text or not method_info(method).scores_by_text,
+            f"{method} scores classes by their names, and {checkpoint.name_or_path} has no text tower. "
+            f"Use {DEFAULT_METHOD}, or a CLIP or SigLIP checkpoint.",
+        )
+        return
+    for key, value in settings.items():
+        is_count = key.endswith("samples") or key == "per_device_train_batch_size"
+        require(not (is_count and value == 1), f"{key}=1 is too few for a conv net, which normalises over its batch.")
+    unused = [key for key in ("torch_compile", "activation_checkpointing") if settings.get(key)]
+    require(not unused, f"{', '.join(unused)} is not supported on a conv net.")
 
 
 def training_types() -> dict[str, Any]:
     """The type of every training setting. Left at None, some suit themselves to the job."""
-    types = field_types(TrainingArguments) | {"min_crop_area": float}
+    types = field_types(TrainingArguments) | {key: type(value) for key, value in _OWN_DEFAULTS.items()}
     optional = ("bf16", "torch_compile", "per_device_train_batch_size", "warmup_steps")
     return types | {key: types[key] | None for key in optional}
 
@@ -127,6 +158,8 @@ def check_training(values: Mapping[str, Any]) -> dict[str, Any]:
         if key in _AT_LEAST and value is not None:
             require(value >= _AT_LEAST[key], f"{key}={value} must be at least {_AT_LEAST[key]}.")
     require(0 < values.get("min_crop_area", 1) <= 1, f"min_crop_area={values.get('min_crop_area')} is outside (0, 1].")
+    share = values.get("validation_share", 0)
+    require(0 <= share < 1, f"validation_share={share} is outside [0, 1); for 5% write 0.05.")
     require(not (values.get("bf16") and values.get("fp16")), "bf16 and fp16 are both true; choose one.")
     return values
 
@@ -203,7 +236,7 @@ def training_arguments(
         | suit_to_data(settings, hardware, num_images)
     )
     # The layers are compiled one by one, where `Trainer` would compile the model whole and again for each task.
-    values = {key: value for key, value in values.items() if not key.startswith(("torch_compile", "min_crop_area"))}
+    values = {key: value for key, value in values.items() if not key.startswith(("torch_compile", *_OWN_DEFAULTS))}
     for key in ("seed", "data_seed"):
         if values[key] is not None:
             values[key] = task_seed(values[key], task)

@@ -1,5 +1,6 @@
 """Everything that a classifier has learned, as one value that can be kept, edited and written out."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +14,8 @@ from hf_nullspace.methods import create_method
 from hf_nullspace.methods.base import Memory, Method
 from hf_nullspace.models.adapter import NullSpaceAdapterConfig
 from hf_nullspace.models.checkpoint import Checkpoint
+from hf_nullspace.models.conv_net import ConvNetConfig
+from hf_nullspace.models.task_scaling import is_scaling
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Manifest:
-    """All of a model that is not a tensor, apart from the adapter's config."""
+    """All of a model that is not a tensor, apart from its network's config."""
 
     base_model: Checkpoint
     base_fingerprint: str
@@ -42,7 +45,19 @@ class Manifest:
     tasks: list[list[str]] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     stored_images: int = 0
+    withheld_images: int = 0
+    """The stored images that an upload left behind, without which the method cannot go on learning."""
     memory_bytes: int = 0
+
+    @property
+    def task_sizes(self) -> list[int]:
+        return [len(task) for task in self.tasks]
+
+    @property
+    def class_tasks(self) -> list[int]:
+        """For each class id, the last task that had the class."""
+        last = {name: index for index, task in enumerate(self.tasks) for name in task}
+        return [last[name] for name in self.classes]
 
     def class_id(self, name: str) -> int:
         keys = [class_key(known) for known in self.classes]
@@ -56,12 +71,22 @@ class ModelState:
     """Its tensors are on the CPU, and nothing changes them in place."""
 
     manifest: Manifest
-    adapter_config: NullSpaceAdapterConfig
-    adapter: dict[str, Tensor]
+    config: NullSpaceAdapterConfig | ConvNetConfig
+    weights: dict[str, Tensor]
+    """The adapter's, or a conv net's trunk."""
     head: dict[str, Tensor]
     """Empty until there is a class."""
     memory: Callable[[], Memory]
     """The method's `state_dict`. It is a function, so that predicting need not download it."""
+
+    @property
+    def is_conv(self) -> bool:
+        """A conv net is task-incremental: it has a head for each task, and must be told an image's task."""
+        return self.manifest.base_model.is_conv
+
+    @property
+    def differs_by_task(self) -> bool:
+        return self.is_conv or any(map(is_scaling, self.weights))
 
     def method(self) -> Method:
         method = create_method(self.manifest.method, self.manifest.method_args)
@@ -71,7 +96,25 @@ class ModelState:
     def with_method(self, method: Method) -> "ModelState":
         memory = method.state_dict()
         size = sum(tensor.nbytes for tensor in method.memory.values())
-        return replace(self, manifest=replace(self.manifest, memory_bytes=size), memory=lambda: memory)
+        manifest = replace(self.manifest, memory_bytes=size, stored_images=method.stored_images())
+        return replace(self, manifest=manifest, memory=lambda: memory)
+
+    def without_images(self) -> "ModelState":
+        """A model that predicts the same, and holds no training image."""
+        if not self.manifest.stored_images:
+            return self
+        emptied = self.with_method(create_method(self.manifest.method, self.manifest.method_args))
+        return replace(emptied, manifest=replace(emptied.manifest, withheld_images=self.manifest.stored_images))
+
+    def with_base(self, base_model: str | os.PathLike[str] | None) -> "ModelState":
+        """With the base model in its new place, if it has moved. Whoever loads the weights checks them."""
+        if not base_model:
+            return self
+        checkpoint = Checkpoint.find(base_model)
+        require(
+            not (self.is_conv or checkpoint.is_conv), "base_model is for pretrained backbones; a conv net has none."
+        )
+        return replace(self, manifest=replace(self.manifest, base_model=checkpoint))
 
     def with_result(self, result: Result) -> "ModelState":
         return replace(self, manifest=replace(self.manifest, results=[*self.manifest.results, result]))
@@ -89,7 +132,7 @@ class ModelState:
         return replace(self, manifest=replace(manifest, classes=classes, tasks=tasks))
 
     def without_class(self, name: str) -> "ModelState":
-        """The class can no longer be predicted, and later ids move down by one. The adapter stays as it is."""
+        """The class can no longer be predicted, and later ids move down by one. The weights stay as they are."""
         manifest, class_id = self.manifest, self.manifest.class_id(name)
         name = manifest.classes[class_id]
         require(len(manifest.classes) > 1, f"{name!r} is the model's only class. Delete the model instead.")
@@ -108,11 +151,12 @@ class ModelState:
 
     def info(self) -> dict[str, Any]:
         manifest = self.manifest
-        to_predict = sum(tensor.nbytes for tensor in [*self.adapter.values(), *self.head.values()])
+        to_predict = sum(tensor.nbytes for tensor in [*self.weights.values(), *self.head.values()])
         return {
             "base_model": manifest.base_model.name_or_path,
             "base_revision": manifest.base_model.revision,
             "method": manifest.method,
+            "task_incremental": self.is_conv,
             "classes": list(manifest.classes),
             "tasks": [list(task) for task in manifest.tasks],
             "stored_images": manifest.stored_images,

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from huggingface_hub import HfApi
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
@@ -21,6 +22,8 @@ from hf_nullspace.errors import UsageError, first_line, require
 from hf_nullspace.files import current, is_local, is_vacant, json_bytes, write_together
 from hf_nullspace.models.adapter import NullSpaceAdapterConfig
 from hf_nullspace.models.checkpoint import loading
+from hf_nullspace.models.conv_net import ConvNet, ConvNetConfig
+from hf_nullspace.models.task_scaling import is_scaling
 
 FORMAT_VERSION = 1
 BUNDLED_BASE = "base_model"
@@ -28,7 +31,9 @@ BUNDLED_BASE = "base_model"
 
 _MANIFEST, _ADAPTER_CONFIG, _CARD = "nullspace_config.json", "adapter_config.json", "README.md"
 _ADAPTER, _HEAD, _MEMORY = "adapter_model.safetensors", "head.safetensors", "memory.safetensors"
-_FILES = (_MANIFEST, _ADAPTER_CONFIG, _CARD, _ADAPTER, _HEAD, _MEMORY)
+_CONV, _CONV_CONFIG, _PROCESSOR = "model.safetensors", "config.json", "preprocessor_config.json"
+_FILES = (_MANIFEST, _ADAPTER_CONFIG, _CARD, _ADAPTER, _HEAD, _MEMORY, _CONV, _CONV_CONFIG, _PROCESSOR)
+_CONV_HEAD = "classifier.weight"
 _UNDO = "undo"
 
 
@@ -54,16 +59,20 @@ def write_model(folder: Path, state: ModelState, location: str = ".") -> None:
         location: Where the card's example loads the model from.
     """
     require_model_or_vacant(folder)
-    tensors = {_ADAPTER: state.adapter, _HEAD: state.head, _MEMORY: state.memory()}
+    tensors, configs = _network_files(state)
+    tensors[_MEMORY] = state.memory()
     files = {name: safetensors.torch.save(values, metadata={"format": "pt"}) for name, values in tensors.items()}
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    base = state.manifest.base_model
-    adapter_config = replace(state.adapter_config, base_model_name_or_path=base.name_or_path, revision=base.revision)
-    files[_ADAPTER_CONFIG] = json_bytes(adapter_config.to_dict() | {"inference_mode": True})
+    files |= {name: json_bytes(values) for name, values in configs.items()}
     files[_MANIFEST] = json_bytes({"format_version": FORMAT_VERSION, **asdict(state.manifest), "sha256": digests})
     files[_CARD] = render_card(state.manifest, location).encode()
 
     before = _contents(folder)
+    require(
+        _MANIFEST not in before or (_ADAPTER in before) == (_ADAPTER in files),
+        f"{folder} holds a model on another kind of backbone, whose files would mix with these. Choose another folder.",
+    )
+    before = {name: content for name, content in before.items() if name in files}
     if before != files:  # saving the same model again must not use up the undo
         write_together(folder, files | {f"{_UNDO}/{name}": content for name, content in before.items()})
 
@@ -73,7 +82,8 @@ def undo_last_change(folder: str | os.PathLike[str]) -> ModelState:
     folder = Path(folder).expanduser()
     require_model(folder)
     earlier = _contents(folder, f"{_UNDO}/")
-    require(_MANIFEST in earlier and earlier != _contents(folder), f"{folder} has no earlier state to go back to.")
+    differs = not earlier.items() <= _contents(folder).items()
+    require(_MANIFEST in earlier and differs, f"{folder} has no earlier state to go back to.")
     state = _read_state(lambda name: current(folder, f"{_UNDO}/{name}"), f"{folder / _UNDO}")
     write_together(folder, earlier)
     for name in earlier:
@@ -110,6 +120,31 @@ def open_model(source: str | os.PathLike[str], revision: str | None = None) -> M
     return state
 
 
+def _network_files(state: ModelState) -> tuple[dict[str, dict[str, Tensor]], dict[str, dict[str, Any]]]:
+    """The tensor files and the JSON files of the network, as PEFT or transformers would load them."""
+    manifest, config, base = state.manifest, state.config, state.manifest.base_model
+    scalings = {name: tensor for name, tensor in state.weights.items() if is_scaling(name)}
+    if isinstance(config, NullSpaceAdapterConfig):
+        adapter = {name: tensor for name, tensor in state.weights.items() if name not in scalings}
+        config = replace(config, base_model_name_or_path=base.name_or_path, revision=base.revision, inference_mode=True)
+        return {_ADAPTER: adapter, _HEAD: state.head | scalings}, {_ADAPTER_CONFIG: config.to_dict()}
+    config = ConvNetConfig(
+        config.backbone,
+        manifest.task_sizes,
+        config.scramble_pixels,
+        {name.removeprefix("trunk."): list(tensor.shape) for name, tensor in sorted(scalings.items())},
+        architectures=[ConvNet.__name__],
+        id2label=dict(enumerate(manifest.classes)),
+        label2id={name: class_id for class_id, name in enumerate(manifest.classes)},
+    )
+    head = {_CONV_HEAD: state.head["weight"]} if state.head else {}
+    configs = {
+        _CONV_CONFIG: config.to_diff_dict(),
+        _PROCESSOR: json.loads(base.load_image_processor().to_json_string()),
+    }
+    return {_CONV: state.weights | head}, configs
+
+
 def _contents(folder: Path, prefix: str = "") -> dict[str, bytes]:
     paths = {name: current(folder, prefix + name) for name in _FILES}
     return {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
@@ -141,12 +176,19 @@ def _read_state(locate: Callable[[str], Path], source: str) -> ModelState:
     )
     manifest = _validated(Manifest, values, f"{source}/{_MANIFEST}")
     digests = _validated(dict[str, str], values.get("sha256"), f"{source}/{_MANIFEST}")
-    adapter_values = parse(_ADAPTER_CONFIG) | {"inference_mode": False}
-    adapter_config = _validated(NullSpaceAdapterConfig, adapter_values, f"{source}/{_ADAPTER_CONFIG}")
-    head = tensors(_HEAD)
+    config: NullSpaceAdapterConfig | ConvNetConfig
+    if manifest.base_model.is_conv:
+        scramble = _validated(bool, parse(_CONV_CONFIG).get("scramble_pixels"), f"{source}/{_CONV_CONFIG}")
+        config, weights = ConvNetConfig(manifest.base_model.model_type, scramble_pixels=scramble), tensors(_CONV)
+        weight_CD = weights.pop(_CONV_HEAD, None)
+        head = {} if weight_CD is None else {"weight": weight_CD, "bias": torch.zeros(len(weight_CD))}
+    else:
+        adapter_values = parse(_ADAPTER_CONFIG) | {"inference_mode": False}
+        config, head = _validated(NullSpaceAdapterConfig, adapter_values, f"{source}/{_ADAPTER_CONFIG}"), tensors(_HEAD)
+        weights = tensors(_ADAPTER) | {name: head.pop(name) for name in list(head) if is_scaling(name)}
     counts = len(manifest.classes), len(manifest.prompts), len(head.get("bias", ()))
     require(len(set(counts)) == 1, "{} is damaged: {} classes, {} prompts and {} head rows.".format(source, *counts))
-    return ModelState(manifest, adapter_config, tensors(_ADAPTER), head, cache(partial(tensors, _MEMORY)))
+    return ModelState(manifest, config, weights, head, cache(partial(tensors, _MEMORY)))
 
 
 def _validated(kind: Any, values: Any, where: str) -> Any:

@@ -5,7 +5,6 @@ import logging
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ from hf_nullspace.errors import require
 from hf_nullspace.experiment.recipes import Recipe, RunSettings
 from hf_nullspace.files import locked
 from hf_nullspace.methods import create_method
-from hf_nullspace.models.checkpoint import Checkpoint, load_verified
+from hf_nullspace.models.checkpoint import load_verified
 from hf_nullspace.reporting.summaries import evaluation_summary, info_summary
 from hf_nullspace.reporting.tables import closing_table, format_table
 from hf_nullspace.runtime.distributed import barrier, rank
@@ -36,7 +35,8 @@ from hf_nullspace.settings import coerce, field_types
 
 logger = logging.getLogger(__name__)
 
-_LEARN_OPTIONS = ("from", "revision", "base_model", "eval_data", "image_column", "label_column")
+_DATA_OPTIONS = ("eval_data", "image_column", "label_column")
+_LEARN_OPTIONS = ("from", "revision", "base_model", *_DATA_OPTIONS)
 
 
 def train(args: Namespace) -> Iterator[str]:
@@ -77,20 +77,19 @@ def learn(args: Namespace) -> Iterator[str]:
             )
             logger.info("There is no model in %s, so a new one starts, from %s with %s.", folder, base, method)
             classifier = ContinualClassifier.from_base(**settings)
-        report = classifier.learn(args.data, **{key: options[key] for key in _LEARN_OPTIONS[3:]})
+        report = classifier.learn(args.data, **{key: options[key] for key in _DATA_OPTIONS})
         classifier.save_pretrained(folder)
     yield str(report)
     yield f"{'Updated the' if exists else 'Started a new'} model in {folder}. It has {len(classifier.classes)} classes."
 
 
 def predict(args: Namespace) -> Iterator[str]:
-    require(args.task is None, "--task is for task-incremental models. This one predicts among all its classes.")
     missing = [path for path in args.paths if not Path(path).exists()]
     require(len(missing) < len(args.paths), f"There is no such file or folder: {', '.join(missing)}.")
     paths = (image for path in args.paths for image in (images_under(path) if Path(path).is_dir() else [path]))
 
     faults, count = [], 0
-    for path, answer in _load(args).predict_each(paths, args.top_k):
+    for path, answer in _load(args).predict_each(paths, args.top_k, args.task):
         if isinstance(answer, str):
             faults.append(f"{path}: {answer}")
             continue
@@ -140,12 +139,15 @@ def undo(args: Namespace) -> Iterator[str]:
 def export(args: Namespace) -> Iterator[str]:
     from hf_nullspace.classifier.export import export_model
 
-    export_model(_open(args), args.folder)
+    export_model(open_model(args.model, args.revision).with_base(args.base_model), args.folder)
     yield f'Load it with pipeline("image-classification", {json.dumps(args.folder)}, trust_remote_code=True).'
 
 
 def push(args: Namespace) -> Iterator[str]:
-    yield push_model(_open(args), args.repo_id, not args.public, args.include_base)
+    state = open_model(args.model, args.revision).with_base(args.base_model)
+    if args.base_model:  # the upload names it, so it must be the right one
+        load_verified(state.manifest.base_model, state.manifest.base_model, state.manifest.base_fingerprint)
+    yield push_model(state, args.repo_id, not args.public, args.include_base, include_images=args.include_images)
 
 
 def _load(args: Namespace) -> ContinualClassifier:
@@ -154,25 +156,17 @@ def _load(args: Namespace) -> ContinualClassifier:
     return ContinualClassifier.from_pretrained(args.model, args.revision, args.base_model, **settings)
 
 
-def _open(args: Namespace) -> ModelState:
-    state = open_model(args.model, args.revision)
-    if not args.base_model:
-        return state
-    manifest, checkpoint = state.manifest, Checkpoint.find(args.base_model)
-    load_verified(checkpoint, manifest.base_model, manifest.base_fingerprint)
-    return replace(state, manifest=replace(manifest, base_model=checkpoint))
-
-
 def _require_unchanged(state: ModelState, given: dict[str, Any]) -> None:
     """A script may repeat the flags with which it started a model, but it cannot change them."""
-    manifest, adapter = state.manifest, state.adapter_config
-    actual = vars(ModelSettings.of(manifest.prompt, adapter)) | {
+    manifest = state.manifest
+    actual = vars(ModelSettings.of(manifest.prompt, state.config)) | {
         "model_name_or_path": manifest.base_model.name_or_path,
         "model_revision": manifest.base_model.revision,
         "method": manifest.method,
         "method_args": manifest.method_args,
     }
-    if "model_name_or_path" in given and (base := Path(given["model_name_or_path"]).expanduser()).is_dir():
+    name = given.get("model_name_or_path")
+    if name and not state.is_conv and (base := Path(name).expanduser()).is_dir():
         given["model_name_or_path"] = str(base.resolve())
     if "method_args" in given and given.get("method", manifest.method) == manifest.method:
         given["method_args"] = vars(create_method(manifest.method, manifest.method_args | given["method_args"]).config)

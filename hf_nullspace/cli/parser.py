@@ -12,7 +12,7 @@ RECIPE is a YAML file or a name from `hf-nullspace list recipes`; the default is
 Run again with the same --output_dir and settings, it resumes after the last finished task.
 
 Every key of a recipe is also a flag. The usual ones:
-  --model_name_or_path ID   a checkpoint: a Hub id or a folder
+  --model_name_or_path ID   a checkpoint (a Hub id or a folder), or alexnet, lenet or resnet18
   --dataset_name ID         a Hub id, a local copy of one, a folder of class folders, or digits
   --num_tasks N             how many tasks the classes are shared among
   --class_order ORDER       a seed, or a list of ids or names
@@ -97,7 +97,7 @@ def _parser() -> ArgumentParser:
     predict = command("predict", "classify images", source, base, running, as_json)
     predict.add_argument("paths", metavar="PATH", nargs="+", help="an image file, or a folder with images at any depth")
     predict.add_argument("--top_k", type=int, default=5, metavar="K", help="classes per image (default: 5)")
-    predict.add_argument("--task", metavar="T", help="for task-incremental models only")
+    predict.add_argument("--task", type=int, metavar="T", help="for a conv net: the images' task, counted from 0")
     evaluate = command("evaluate", "measure accuracy on labelled images", source, base, running, as_json)
     evaluate.add_argument("data", metavar="DATA", help="a folder of class folders, or a dataset")
     evaluate.add_argument("--image_column")
@@ -113,6 +113,7 @@ def _parser() -> ArgumentParser:
     push.add_argument("repo_id", metavar="REPO_ID")
     push.add_argument("--public", action="store_true")
     push.add_argument("--include_base", action="store_true", help="let a public upload have a local base model in it")
+    push.add_argument("--include_images", action="store_true", help="upload the images that a replay method stores")
     command("train", "run a sequence of tasks", usage="%(prog)s [RECIPE] [--KEY VALUE ...]", description=_TRAIN_HELP)
     command("list", "show the methods or the recipes", as_json).add_argument("what", choices=["methods", "recipes"])
     return parser

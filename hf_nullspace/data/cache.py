@@ -123,6 +123,12 @@ def unreadable_message(faults: list[str]) -> str:
     return "\n  ".join([f"{len(faults)} of the images cannot be read:", *faults])
 
 
+def whole_batches(rows: Tensor, size: int, least: int = 2) -> list[Tensor]:
+    """Batches of `size`. A last one of under `least`, too few for batch statistics, joins the one before."""
+    batches = list(rows.split(size))
+    return [*batches[:-2], torch.cat(batches[-2:])] if len(batches[-1]) < least else batches
+
+
 def chunks(items: Iterable[T]) -> Iterator[list[T]]:
     iterator = iter(items)
     while chunk := list(islice(iterator, _CHUNK)):

@@ -39,6 +39,7 @@ class DataSettings:
     max_eval_per_class: int | None = None
     validation_per_class: int | None = None
     split_seed: int = 0
+    eval_batch_statistics: bool = False
 
     def __post_init__(self) -> None:
         require(self.dataset_name, "The recipe has no dataset_name.")

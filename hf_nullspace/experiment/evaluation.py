@@ -1,20 +1,34 @@
-"""Filling in the accuracy matrix."""
+"""Filling in the accuracy matrix. Every test image counts exactly once, on any number of processes."""
 
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
+from datasets import Dataset
 from torch import Tensor
 
 from hf_nullspace.catalog import method_info
 from hf_nullspace.classifier.classifier import ContinualClassifier
-from hf_nullspace.data.cache import decode, keep_near
+from hf_nullspace.data.cache import decode, keep_near, whole_batches
 from hf_nullspace.data.columns import find_image_column, image_sources
 from hf_nullspace.experiment.benchmark import Benchmark
+from hf_nullspace.models.conv_net import task_columns
+from hf_nullspace.models.task_view import viewing
 from hf_nullspace.runtime.distributed import own_share, total
+
+# The GPCNS paper tests in batches of this size.
+_PAPER_BATCH = 64
+
+
+class Rows(NamedTuple):
+    """One row of the accuracy matrix, as the run reports it and as the saved model would score."""
+
+    reported: list[float | None]
+    saved_model: list[float | None]
 
 
 class Evaluator:
-    """Holds this process's share of the test images, decoded once. Every image counts exactly once."""
+    """For class-incremental runs. Holds this process's share of the test images, decoded once."""
 
     def __init__(self, classifier: ContinualClassifier, benchmark: Benchmark, progress: bool) -> None:
         self.classifier, self.progress = classifier, progress
@@ -25,12 +39,10 @@ class Evaluator:
         self.labels: list[Tensor] = []
         for task, labels in zip(benchmark.tasks, benchmark.test_labels, strict=True):
             rows = list(own_share(range(len(labels))))
-            sources = image_sources(task["test"].select(rows), find_image_column(task["test"].features))
-            pixels = decode(sources, classifier.manifest.preprocessing, progress)
-            self.pixels.append(keep_near(pixels, classifier.encoder.device))
+            self.pixels.append(_decode(task["test"].select(rows), classifier, progress))
             self.labels.append(torch.tensor(labels[rows]))
         self._embeddings: list[Tensor] = []
-        self._adapter = classifier.state.adapter
+        self._weights = classifier.state.weights
 
     def untrained(self) -> tuple[list[float | None] | None, float | None]:
         """The accuracy on each task j among the classes of tasks 0 … j, and on all images among all classes."""
@@ -40,24 +52,26 @@ class Evaluator:
         last = len(self.sizes) - 1
         return self._row(logits, 0), 100 * sum(self._correct(logits, last)) / sum(self.sizes)
 
-    def after(self, task: int) -> list[float | None]:
-        """One row of the matrix: the tasks so far and, for forward transfer, the next if the method can score it."""
-        ahead = method_info(self.classifier.manifest.method).scores_by_text
-        return self._row(self._logits(min(task + 1 + ahead, len(self.sizes))), task)
+    def after(self, task: int) -> Rows:
+        """The tasks so far and, for forward transfer, the next if the method can score it."""
+        ahead = method_info(self.classifier.manifest.method).scores_unseen
+        row = self._row(self._logits(min(task + 1 + ahead, len(self.sizes))), task)
+        return Rows(row, row)
 
     def _logits(self, num_tasks: int) -> list[Tensor]:
-        classifier = self.classifier
+        classifier, scorer = self.classifier, self.classifier.scorer
+        if classifier.state.differs_by_task:
+            return [scorer.logits(pixels, progress=self.progress) for pixels in self.pixels[:num_tasks]]
         # Embeddings hold until the adapter changes.
-        if not all(torch.equal(tensor, self._adapter[name]) for name, tensor in classifier.state.adapter.items()):
-            self._embeddings, self._adapter = [], classifier.state.adapter
+        if not all(torch.equal(tensor, self._weights[name]) for name, tensor in classifier.state.weights.items()):
+            self._embeddings, self._weights = [], classifier.state.weights
         for pixels in self.pixels[len(self._embeddings) : num_tasks]:
-            self._embeddings.append(classifier.embed(pixels, progress=self.progress))
-        head = classifier.head_with(self.names[len(classifier.classes) : self.class_counts[num_tasks - 1]])
+            self._embeddings.append(scorer.embed(pixels, progress=self.progress))
+        head = scorer.head_with(self.names[len(classifier.classes) : self.class_counts[num_tasks - 1]])
         return [head(z_BD).cpu() for z_BD in self._embeddings[:num_tasks]]
 
     def _row(self, logits: list[Tensor], task: int) -> list[float | None]:
-        measured = [100 * count / size for count, size in zip(self._correct(logits, task), self.sizes, strict=False)]
-        return [*measured, *[None] * (len(self.sizes) - len(measured))]
+        return _per_cent(self._correct(logits, task), self.sizes)
 
     def _correct(self, logits: list[Tensor], task: int) -> list[int]:
         """Right answers on each task j, with the classes of tasks 0 … max(task, j) as candidates."""
@@ -66,3 +80,44 @@ class Evaluator:
             for j, logits_BC in enumerate(logits)
         ]
         return total(torch.stack(counts)).tolist()
+
+
+class TaskEvaluator:
+    """For task-incremental runs, where an image's task is known and only its classes are candidates."""
+
+    def __init__(self, classifier: ContinualClassifier, benchmark: Benchmark, progress: bool) -> None:
+        self.classifier, self.sizes = classifier, benchmark.test_sizes
+        self.batch_statistics = benchmark.settings.eval_batch_statistics
+        self.columns = task_columns([len(names) for names in benchmark.class_names])
+        self.pixels = [_decode(task["test"], classifier, progress) for task in benchmark.tasks]
+        self.labels = [torch.tensor(labels) for labels in benchmark.test_labels]
+
+    def untrained(self) -> tuple[None, None]:
+        return None, None
+
+    def after(self, task: int) -> Rows:
+        saved = self._row(task, batch_statistics=False)
+        return Rows(self._row(task, batch_statistics=True) if self.batch_statistics else saved, saved)
+
+    @torch.no_grad()
+    def _row(self, last: int, batch_statistics: bool) -> list[float | None]:
+        scorer, counts = self.classifier.scorer, torch.zeros(last + 1, dtype=torch.long)
+        head, encoder = scorer.head_with([]), scorer.encoder.eval()
+        for task, columns in enumerate(self.columns[: last + 1]):
+            # One fixed shuffle: the statistics of a batch of one class would hide that class.
+            order = torch.randperm(self.sizes[task], generator=torch.Generator().manual_seed(0))
+            with viewing(task, batch_statistics):
+                for rows in own_share(whole_batches(order, _PAPER_BATCH)):
+                    logits_BC = head(encoder.embed_images(scorer.pixel_values(self.pixels[task], rows))).cpu()
+                    counts[task] += (logits_BC[:, columns].argmax(1) + columns.start == self.labels[task][rows]).sum()
+        return _per_cent(total(counts).tolist(), self.sizes)
+
+
+def _decode(test: Dataset, classifier: ContinualClassifier, progress: bool) -> Tensor:
+    sources = image_sources(test, find_image_column(test.features))
+    return keep_near(decode(sources, classifier.manifest.preprocessing, progress), classifier.encoder.device)
+
+
+def _per_cent(counts: list[int], sizes: list[int]) -> list[float | None]:
+    measured = [100 * count / size for count, size in zip(counts, sizes, strict=False)]
+    return [*measured, *[None] * (len(sizes) - len(measured))]

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hf_nullspace.catalog import DEFAULT_METHOD, method_info
+from hf_nullspace.catalog import DEFAULT_CHECKPOINT, DEFAULT_METHOD, with_defaults
 from hf_nullspace.classifier.hub import prepare_repo
 from hf_nullspace.classifier.settings import (
     LEARNING_DEFAULTS,
@@ -54,7 +54,8 @@ def make_plan(recipe: Recipe) -> Plan:
     groups = (RunSettings, ModelSettings, DataSettings)
     types = {key: kind for group in groups for key, kind in field_types(group).items()} | training_types()
     values = coerce(recipe.values, types)
-    values = coerce(method_info(values.get("method", DEFAULT_METHOD)).defaults, types) | values
+    method, base = values.get("method", DEFAULT_METHOD), values.get("model_name_or_path", DEFAULT_CHECKPOINT)
+    values = coerce(with_defaults(method, base, values), types)
     upload = take(Upload, values)
     run, model, data = take(RunSettings, values), take(ModelSettings, values), take(DataSettings, values)
     method_args = asdict(create_method(run.method, run.method_args).config)
@@ -68,11 +69,13 @@ def make_plan(recipe: Recipe) -> Plan:
     # A resumed run stays on its commit of the model, wherever the branch has moved since.
     pinned = earlier["model_revision"] if earlier.get("model_name_or_path") == run.model_name_or_path else None
     checkpoint = Checkpoint.find(run.model_name_or_path, run.model_revision or pinned)
-    require_fitting_base(run.method, checkpoint)
+    require_fitting_base(run.method, checkpoint, method_args | training)
+    model.network(checkpoint)
+    require(checkpoint.is_conv or not data.eval_batch_statistics, "eval_batch_statistics is for the conv nets.")
     run = RunSettings(run.model_name_or_path, checkpoint.revision, run.method, method_args)
     benchmark = load_benchmark(data, recipe.hints)
     num_images = sum(len(task["train"]) for task in benchmark.tasks)
-    training["torch_compile"] = wants_compiling(training, hardware, num_images)
+    training["torch_compile"] = not checkpoint.is_conv and wants_compiling(training, hardware, num_images)
 
     config = asdict(run) | asdict(model) | asdict(benchmark.settings) | training | hardware.as_settings()
     if earlier:

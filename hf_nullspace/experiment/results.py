@@ -50,10 +50,12 @@ class Results:
         parts = [self.initial_seconds, *(record["seconds"] for record in self.history)]
         kinds = ("total", "train", "compile", "eval", "memory")
         joint = method_info(self.config["method"]).joint
+        saved = [record["saved_model_accuracy"] for record in self.history]
         content = {
             "format_version": FORMAT_VERSION,
             "method": self.config["method"],
             "metrics": summarize(self.accuracy_matrix, self.test_sizes, self.initial_accuracy, joint=joint),
+            "saved_model_metrics": summarize(saved, self.test_sizes, self.initial_accuracy, joint=joint),
             **vars(self),
             "seconds": {kind: sum(part.get(kind, 0.0) for part in parts) for kind in kinds},
             "stored_images": self.history[-1]["stored_images"],

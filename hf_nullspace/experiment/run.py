@@ -14,7 +14,7 @@ from hf_nullspace.classifier.state import Result
 from hf_nullspace.classifier.storage import holds_model, open_model
 from hf_nullspace.data.sources import public_name
 from hf_nullspace.errors import require
-from hf_nullspace.experiment.evaluation import Evaluator
+from hf_nullspace.experiment.evaluation import Evaluator, TaskEvaluator
 from hf_nullspace.experiment.plan import Plan, make_plan
 from hf_nullspace.experiment.progress import RunProgress
 from hf_nullspace.experiment.recipes import Recipe
@@ -43,10 +43,11 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
     benchmark, model_dir = plan.benchmark, plan.output_dir / "model"
     num_tasks = len(benchmark.tasks)
     # The tasks that each call of `learn` gets.
-    lessons = [range(num_tasks)] if method_info(plan.run.method).joint else [range(t, t + 1) for t in range(num_tasks)]
+    joint = method_info(plan.run.method).joint
+    lessons = [range(num_tasks)] if joint else [range(t, t + 1) for t in range(num_tasks)]
 
     classifier, results = _start(plan)
-    done = len(classifier.tasks)
+    done, is_conv = len(results.history) if results else 0, classifier.state.is_conv
     if done == len(lessons):
         logger.info("The run in %s is already finished.", plan.output_dir)
         return read_results(plan.output_dir)
@@ -57,7 +58,7 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
     barrier()  # every process has read the folder before the first one writes to it
 
     show = rank() == 0 and not plan.training.get("disable_tqdm")
-    evaluator = Evaluator(classifier, benchmark, show)
+    evaluator = (TaskEvaluator if is_conv else Evaluator)(classifier, benchmark, show)
     with RunProgress(plan, lessons[done:], resumed=results is not None, show=show) as progress:
         if results is None:
             stopwatch = Stopwatch()
@@ -68,20 +69,22 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
             results = Results(plan.config, benchmark.class_names, benchmark.test_sizes, initial, zero_shot, seconds)
             clock = perf_counter()
             if zero_shot is not None:
-                logger.info("Zero-shot accuracy on all %d classes: %.1f%%", len(evaluator.names), zero_shot)
+                logger.info("Zero-shot accuracy on all %d classes: %.1f%%", sum(map(len, results.tasks)), zero_shot)
 
         for lesson in lessons[done:]:
             data = concatenate_datasets([benchmark.tasks[task]["train"] for task in lesson])
-            report = classifier.learn(data, callbacks=[progress], assess=False)
+            heads = [len(names) for names in benchmark.class_names] if joint and is_conv else None
+            report = classifier.learn(data, callbacks=[progress], assess=False, heads=heads)
             stopwatch = Stopwatch(report.seconds)
             with stopwatch.measure("eval"):
-                row = evaluator.after(lesson[-1])
+                row, saved_row = evaluator.after(lesson[-1])
             progress.finish_stage()
             results.accuracy_matrix.append(row)
             results.history.append(
                 asdict(report)
                 | {
                     "seconds": {**stopwatch.seconds, "total": perf_counter() - clock},
+                    "saved_model_accuracy": saved_row,
                     "stored_images": classifier.manifest.stored_images,
                     "state_bytes": classifier.manifest.memory_bytes,
                     "peak_memory_bytes": peak_memory_bytes(classifier.encoder.device),
@@ -90,7 +93,7 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
             clock = perf_counter()
             # The model goes second: it says how far the run has come, so it must never be ahead of the results.
             content = results.write(plan.output_dir, classifier.encoder.device)
-            accuracy = step_accuracy(row[: lesson.stop], benchmark.test_sizes) or 0.0
+            accuracy = step_accuracy(saved_row[: lesson.stop], benchmark.test_sizes) or 0.0
             result = Result(
                 public_name(benchmark.settings.dataset_name), accuracy, sum(benchmark.test_sizes[: lesson.stop])
             )
@@ -107,7 +110,7 @@ def _start(plan: Plan) -> tuple[ContinualClassifier, Results | None]:
     if not holds_model(model_dir):
         return ContinualClassifier.from_base(**asdict(plan.run), **asdict(plan.model), **plan.training), None
     classifier = ContinualClassifier.from_pretrained(model_dir, **plan.training)
-    results = Results.resumed(plan.output_dir, len(classifier.tasks))
+    results = Results.resumed(plan.output_dir, 1 if method_info(plan.run.method).joint else len(classifier.tasks))
     require(
         (results.tasks, results.test_sizes) == (plan.benchmark.class_names, plan.benchmark.test_sizes),
         f"{plan.output_dir} holds a run on other data: the classes or test images of the dataset have changed.",

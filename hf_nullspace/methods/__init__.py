@@ -18,4 +18,5 @@ def create_method(name: str, method_args: Mapping[str, Any] | None = None) -> Me
 
 def create_training_method(name: str, method_args: Mapping[str, Any] | None = None) -> Method:
     require(method_info(name).trains, f"{name} trains nothing, so it has no place in a training loop.")
+    require(method_info(name).in_own_loop, f"{name} is more than a rule for steps. Use it through ContinualClassifier.")
     return create_method(name, method_args)

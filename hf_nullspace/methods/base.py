@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hf_nullspace.methods.layers import named_modules, require_same_layers
-from hf_nullspace.methods.lesson import Lesson, Outcome
+from hf_nullspace.methods.lesson import Outcome
 from hf_nullspace.methods.probe import Probe
 from hf_nullspace.models.head import Head
 from hf_nullspace.runtime.distributed import from_main
@@ -25,29 +25,58 @@ class NoSettings:
     pass
 
 
+class Progress(NamedTuple):
+    """How far a task's training has come. A plain loop does not say, so there it stays at the start."""
+
+    epoch: float = 0.0
+    share: float = 0.0
+    """Of the task's budget of steps."""
+    rate: float = 1.0
+    """The learning rate, as a share of the one that was set."""
+
+
 class Method:
     """A continual-learning method. As it stands, it protects nothing: it is plain fine-tuning.
 
-    For each task the loop calls `before_task`; `loss` on every batch; `projectors` and `held_parameters` once, just
-    before the first optimiser step; and `after_task`. All that a method carries between tasks is in `memory`.
+    For each task the loop calls `before_task`; `loss` on every batch; `before_step` on every optimiser step;
+    `projectors` and `held_parameters` once, just before the first; and `after_task`. A trainer also calls `prepare`
+    and `rate_factors` before it starts. All that a method carries between tasks is in `memory`.
     A `ContinualClassifier` calls `learn`, which starts that loop and makes the head.
     """
 
     Config: ClassVar[type] = NoSettings
     """A dataclass of the method's settings, which checks them in `__post_init__`."""
+    changes_projectors: ClassVar[bool] = False
+    """Ask for `projectors` again at every step."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
         self.memory: Memory = {}
         self.num_tasks = 0
         """How many tasks have ended."""
+        self.progress = Progress()
+
+    @property
+    def has_plain_steps(self) -> bool:
+        """True if every step takes the model's own gradient through the same projectors."""
+        return type(self).loss is Method.loss and type(self).before_step is Method.before_step
 
     def before_task(self, model: nn.Module) -> None:
         """Find the layers to protect. The model may have changed since the last task."""
 
+    def prepare(self, probe: Probe) -> None:
+        """Look at the task before there is an optimiser, and add any trainable parts to the model."""
+
+    def rate_factors(self) -> dict[Tensor, float]:
+        """Parameters that train at a multiple of the learning rate."""
+        return {}
+
     def loss(self, batch: Any, loss_fn: Callable[[Any], Tensor]) -> Tensor:
         """The training loss, given the model's own."""
         return loss_fn(batch)
+
+    def before_step(self) -> None:
+        """The gradients are complete and not yet projected."""
 
     def projectors(self, optimizer: torch.optim.Optimizer) -> list[Projector]:
         return []
@@ -67,8 +96,12 @@ class Method:
         """Facts about the task that has just ended, as JSON values, for `results.json`."""
         return {}
 
-    def learn(self, lesson: Lesson) -> Outcome:
-        """A classifier's task: train on the task's own classes, and score all classes by their prompts."""
+    def learn(self, lesson: Any) -> Outcome:
+        """A classifier's task: train on the task's own classes, and take the head that goes with the weights.
+
+        Args:
+            lesson: A `Lesson`, of the kind that goes with the backbones that the catalog gives the method.
+        """
         if lesson.can_train:
             classes = lesson.labels.unique()
             if len(classes) == 1:
@@ -77,9 +110,11 @@ class Method:
             probe = lesson.train(torch.arange(len(lesson.labels)), classes)
             with lesson.timed():
                 self.end_task(probe)
-        head = lesson.text_head()
-        assert head, "The catalog keeps methods that score by text away from models with no text tower."
-        return Outcome(head)
+        return Outcome(lesson.head())
+
+    def stored_images(self) -> int:
+        """How many training images the memory holds, as pixels or as embeddings."""
+        return 0
 
     def prompt_head(self, head: Head) -> Head:
         """The old classes' text head, given the classifier's head. It spares a frozen text tower their prompts."""
@@ -110,10 +145,24 @@ class LayerMethod(Method):
     A memory key is `LAYER/what`, or `/what` for something that belongs to no layer.
     """
 
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self._momenta: dict[Any, float | None] = {}
+
     def before_task(self, model: nn.Module) -> None:
         require_same_layers((key.partition("/")[0] for key in self.memory), dict(named_modules(model)))
         self.layers = self.config.layers(model)
         self.norm_parameters = self.config.norm_parameters(model)
+        self.release()
+        # Running statistics would drift to the new task's, whatever happens to the weights.
+        self._momenta = {norm: norm.momentum for norm in self.config.batch_norms(model) if self.num_tasks}
+        for norm in self._momenta:
+            norm.momentum = 0.0
+
+    def release(self) -> None:
+        while self._momenta:
+            norm, momentum = self._momenta.popitem()
+            norm.momentum = momentum
 
     def protected_layers(self) -> list[str]:
         """The layers that have something to protect."""
@@ -122,4 +171,5 @@ class LayerMethod(Method):
     def held_parameters(self) -> list[nn.Parameter]:
         """Biases and normalisation would shift the outputs for old inputs, so they train in the first task only."""
         biases = [self.layers[name].bias for name in self.protected_layers()]
-        return [p for p in biases + self.norm_parameters if isinstance(p, nn.Parameter)] if self.num_tasks else []
+        held = [*biases, *self.norm_parameters.values()]
+        return [p for p in held if isinstance(p, nn.Parameter)] if self.num_tasks else []

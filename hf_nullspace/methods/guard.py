@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_nullspace.methods.lesson import Lesson, Trial
+from hf_nullspace.methods.lesson import PretrainedLesson, Trial
 from hf_nullspace.models.class_statistics import ClassStatistics
 from hf_nullspace.models.gaussian_head import Fit, brier_scores, fit_gaussian_head
 from hf_nullspace.runtime.distributed import from_main
@@ -80,7 +80,7 @@ class Candidate:
 class Examiner:
     """Puts each set of weights through the same trials: real images among `usable_N`, and the same random draws."""
 
-    def __init__(self, lesson: Lesson, num_old: int, usable_N: Tensor) -> None:
+    def __init__(self, lesson: PretrainedLesson, num_old: int, usable_N: Tensor) -> None:
         self.lesson, self.num_old = lesson, num_old
         present_C = lesson.labels.unique()
         usable = torch.nonzero(usable_N)[:, 0]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
 from hf_nullspace.errors import UsageError, require
 
@@ -16,6 +16,21 @@ def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Modules under the names that they have in the bare model, so that a memory outlives any wrapping."""
     for name, module in model.named_modules():
         yield name.replace("_orig_mod.", "").rpartition("base_model.model.")[2], module
+
+
+def input_size(layer: Layer) -> int:
+    return layer.weight[0].numel()
+
+
+def input_rows(layer: Layer, inputs: Tensor) -> Tensor:
+    """The rows X of a layer's input for which its output is X Wᵀ: one per token or, in a convolution, per patch."""
+    if isinstance(layer, nn.Linear):
+        return inputs.reshape(-1, layer.in_features)
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    patches = nn.functional.pad(inputs, layer._reversed_padding_repeated_twice, mode)
+    for axis, (size, stride, dilation) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
+        patches = patches.unfold(2 + axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+    return patches.movedim(1, 1 + len(layer.kernel_size)).reshape(-1, input_size(layer))
 
 
 def in_text_tower(name: str) -> bool:
@@ -58,8 +73,13 @@ class LayerChoice:
             )
         return layers
 
-    def norm_parameters(self, model: nn.Module) -> list[nn.Parameter]:
-        return [p for _, module in self._chosen(model) if isinstance(module, _Norm) for p in module.parameters()]
+    def norm_parameters(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        """The trainable ones, as `LAYER/weight` and `LAYER/bias`."""
+        norms = [(name, module) for name, module in self._chosen(model) if isinstance(module, _Norm)]
+        return {f"{name}/{key}": p for name, norm in norms for key, p in norm.named_parameters() if p.requires_grad}
+
+    def batch_norms(self, model: nn.Module) -> list[nn.modules.batchnorm._NormBase]:
+        return [module for _, module in self._chosen(model) if isinstance(module, nn.modules.batchnorm._NormBase)]
 
     def _chosen(self, model: nn.Module) -> list[tuple[str, nn.Module]]:
         modules = list(named_modules(model))

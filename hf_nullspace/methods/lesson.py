@@ -17,6 +17,8 @@ class Lesson(Protocol):
     model: nn.Module
     labels: Tensor
     """Each image's class id."""
+    index: int
+    """The number of the classifier's earlier tasks."""
     num_classes: int
     """Old and new."""
     can_train: bool
@@ -26,24 +28,36 @@ class Lesson(Protocol):
         """A new generator, whose seed depends only on the run's seed and the task's index."""
         ...
 
+    def train(self, rows: Tensor, classes: Tensor) -> Probe:
+        """Train on these images with cross-entropy over `classes` (sorted ids)."""
+        ...
+
+    def head(self) -> Head:
+        """All classes' head under the current weights, on the CPU: their prompts, or a conv net's own heads."""
+        ...
+
+    def timed(self) -> AbstractContextManager[None]:
+        """Count a block as the method's own work in the task's seconds."""
+        ...
+
+
+class PretrainedLesson(Lesson, Protocol):
+    """A lesson on a pretrained backbone."""
+
     def embed(self, rows: Tensor) -> Tensor:
         """The unit embeddings of these images, on the CPU."""
         ...
 
     def text_head(self) -> Head | None:
-        """The head of all classes' prompts under the current weights, on the CPU; None without a text tower."""
+        """`head`, or None without a text tower."""
         ...
 
     def train(self, rows: Tensor, classes: Tensor, head: Head | None = None) -> Probe:
-        """Train on these images with cross-entropy over `classes` (sorted ids), scored by prompts or by `head`."""
+        """The classes are scored by `head` if there is one, and otherwise by their prompts."""
         ...
 
     def keep(self, share: float) -> None:
         """Set the weights to those before the task, plus this share of what training changed."""
-        ...
-
-    def timed(self) -> AbstractContextManager[None]:
-        """Count a block as the method's own work in the task's seconds."""
         ...
 
 

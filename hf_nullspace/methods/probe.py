@@ -1,7 +1,7 @@
 """Measuring a model on a task's data. Every statistic is a sum, over batches and then over processes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,9 +11,12 @@ from accelerate.utils import find_batch_size
 from torch import Tensor, nn
 
 from hf_nullspace.errors import require
-from hf_nullspace.methods.layers import Layer
-from hf_nullspace.runtime.distributed import total
+from hf_nullspace.methods.layers import Layer, input_rows, input_size
+from hf_nullspace.runtime.distributed import gathered, total
 from hf_nullspace.runtime.precision import exact_products, in_float32
+from hf_nullspace.subspace.spectrum import RowSum, Spectrum
+
+_NOT_FINITE = "Found NaN or infinity in the {} of {}. Lower the learning rate."
 
 
 def count_examples(batch: Any) -> int:
@@ -79,22 +82,48 @@ class Probe:
     """A method's view of the task that has just ended. Its measurements change neither weights nor buffers."""
 
     model: nn.Module
-    batches: Callable[[int], Iterable[Any]]
-    """Given a number of examples, this process's batches of a random sample of that size."""
+    batches: Callable[[int | None], Iterable[Any]]
+    """Given a number of examples, or None for all, this process's batches of a random sample of that size."""
     loss_fn: Callable[[Any], Tensor]
     """The mean loss of a batch."""
+    logits_fn: Callable[[Any], Tensor] | None = None
+    """A batch's logits, if the model is known to be a classifier whose batches have `labels`."""
+
+    def inputs(self, layers: Mapping[str, Layer], samples: int | None) -> dict[str, Spectrum]:
+        """Each layer's XᵀX, over the rows of `input_rows`, in evaluation mode."""
+        sums = {name: RowSum(input_size(layer)) for name, layer in layers.items()}
+        for batch in self.batches(samples):
+            self.watch(layers, batch, lambda name, inputs: add_inputs(sums[name], layers[name], inputs))
+        return {name: summed_spectrum(part) for name, part in sums.items()}
+
+    def watch(self, layers: Mapping[str, Layer], batch: Any, observe: Callable[[str, Tensor], None]) -> None:
+        """Run a batch in evaluation mode, and hand each layer's name and input to `observe`."""
+
+        def hook(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            require(inputs[0].isfinite().all(), _NOT_FINITE.format("inputs", name))
+            observe(name, inputs[0])
+
+        with ExitStack() as stack, self.measuring(training=False), torch.no_grad():
+            for name, layer in layers.items():
+                stack.enter_context(layer.register_forward_pre_hook(partial(hook, name)))
+            self.loss_fn(batch)
+
+    def predictions(self, batch: Any) -> Tensor:
+        assert self.logits_fn
+        with self.measuring(training=False), torch.no_grad():
+            return self.logits_fn(batch).argmax(-1)
 
     def input_grams(
         self, layers: Mapping[str, nn.Linear], samples: int, dtype: torch.dtype = torch.float64
     ) -> dict[str, Tensor]:
         """Each layer's Gram matrix of `InputRecorder`, in evaluation mode."""
-        with recording_inputs(layers, dtype) as recorder, self._measuring(training=False), torch.no_grad():
+        with recording_inputs(layers, dtype) as recorder, self.measuring(training=False), torch.no_grad():
             for batch in self.batches(samples):
                 self.loss_fn(batch)
         return recorder.grams()
 
-    def gradients(self, layers: Mapping[str, Layer], samples: int) -> dict[str, Tensor]:
-        """Each weight's gradient of the mean loss, as `grad_OI` in float64, in training mode.
+    def gradients(self, layers: Mapping[str, Layer], samples: int, training: bool = True) -> dict[str, Tensor]:
+        """Each weight's gradient of the mean loss, as `grad_OI` in float64.
 
         The pass runs in float32: rounding to 16 bits would add hundreds of spurious directions to a gradient of low
         rank, and the nuclear norm counts them.
@@ -102,7 +131,7 @@ class Probe:
         weights = [layer.weight for layer in layers.values()]
         sums = {name: torch.zeros_like(layer.weight, dtype=torch.float32).flatten(1) for name, layer in layers.items()}
         count = 0
-        with self._measuring(training=True), in_float32(self.model), torch.enable_grad():
+        with self.measuring(training), in_float32(self.model), torch.enable_grad():
             for batch in self.batches(samples):
                 size = count_examples(batch)
                 grads = torch.autograd.grad(self.loss_fn(batch) * size, weights, materialize_grads=True)
@@ -114,7 +143,7 @@ class Probe:
         return {name: sum_OI.double() / count for name, sum_OI in _summed(sums, "gradient").items()}
 
     @contextmanager
-    def _measuring(self, training: bool) -> Iterator[None]:
+    def measuring(self, training: bool) -> Iterator[None]:
         modes = [(module, module.training) for module in self.model.modules()]
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()] if training else []
         self.model.train(training)
@@ -128,8 +157,20 @@ class Probe:
                 buffer.copy_(saved)
 
 
+def add_inputs(row_sum: RowSum, layer: Layer, inputs: Tensor) -> None:
+    # A few examples at a time, since a convolution's patches take many times the memory of its input.
+    for part in [inputs] if isinstance(layer, nn.Linear) else inputs.split(32):
+        row_sum.add(input_rows(layer, part))
+
+
+def summed_spectrum(row_sum: RowSum) -> Spectrum:
+    """The spectrum of the rows of all processes."""
+    parts = gathered([row_sum.spectrum()])
+    return parts[0] if len(parts) == 1 else Spectrum.of_rows(torch.cat([part.rows() for part in parts]))
+
+
 def _summed(statistics: Mapping[str, Tensor], kind: str) -> dict[str, Tensor]:
     sums = {name: total(tensor) for name, tensor in statistics.items()}
     for name, tensor in sums.items():
-        require(tensor.isfinite().all(), f"Found NaN or infinity in the {kind} of {name}. Lower the learning rate.")
+        require(tensor.isfinite().all(), _NOT_FINITE.format(kind, name))
     return sums

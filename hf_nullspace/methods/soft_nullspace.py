@@ -13,7 +13,7 @@ from hf_nullspace.errors import require
 from hf_nullspace.methods.base import LayerMethod, Memory
 from hf_nullspace.methods.guard import Candidate, Examiner, hold_out
 from hf_nullspace.methods.layers import LayerChoice
-from hf_nullspace.methods.lesson import Lesson, Outcome
+from hf_nullspace.methods.lesson import Outcome, PretrainedLesson
 from hf_nullspace.methods.probe import Probe, recording_inputs
 from hf_nullspace.models.class_statistics import ClassStatistics
 from hf_nullspace.models.head import Head
@@ -84,7 +84,7 @@ class SoftNullSpace(LayerMethod):
     def after_task(self, probe: Probe) -> Memory:
         return self._with_grams(probe.input_grams(self.layers, self.config.samples, torch.float32), weight=1)
 
-    def learn(self, lesson: Lesson) -> Outcome:
+    def learn(self, lesson: PretrainedLesson) -> Outcome:
         self.before_task(lesson.model)
         with lesson.timed():
             before_ND, grams = self._observe(lesson)
@@ -106,7 +106,7 @@ class SoftNullSpace(LayerMethod):
         return Outcome(chosen.fit.head, chosen.held_out(), chosen.effect_on_old(frozen))
 
     def _train_under_guard(
-        self, lesson: Lesson, old: ClassStatistics, before_ND: Tensor, held_N: Tensor
+        self, lesson: PretrainedLesson, old: ClassStatistics, before_ND: Tensor, held_N: Tensor
     ) -> tuple[Candidate, Candidate, dict[str, Tensor]] | None:
         """The candidate that passed, the untrained one that it beat, and its Gram matrices; None if none passed."""
         # An adapter flatters the images that it trained on, so only the others are evidence.
@@ -146,7 +146,7 @@ class SoftNullSpace(LayerMethod):
     def summary(self) -> dict[str, Any]:
         return {"update_kept": self._kept, **self._head_settings}
 
-    def _observe(self, lesson: Lesson) -> tuple[Tensor, dict[str, Tensor]]:
+    def _observe(self, lesson: PretrainedLesson) -> tuple[Tensor, dict[str, Tensor]]:
         """All embeddings, and from the same pass the layers' Gram matrices on a sample of the images."""
         order_N = torch.randperm(len(lesson.labels), generator=lesson.generator())
         with recording_inputs(self.layers, torch.float32) as recorder:

@@ -11,13 +11,16 @@ from typing import Any
 import httpx2
 import torch
 from huggingface_hub import HfApi
+from PIL.Image import Resampling
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoTokenizer
 from transformers.utils import logging
 
+from hf_nullspace.catalog import CONV_NETS
 from hf_nullspace.errors import UsageError, first_line, require
 from hf_nullspace.files import is_path
+from hf_nullspace.models.conv_trunks import ARCHITECTURES
 
 NETWORK_ERRORS = (OSError, httpx2.HTTPError)
 _WITH_TEXT, _VISION_ONLY = ("clip", "siglip"), ("vit", "dinov2")
@@ -26,7 +29,7 @@ _WITH_TEXT, _VISION_ONLY = ("clip", "siglip"), ("vit", "dinov2")
 @dataclass(frozen=True)
 class Checkpoint:
     name_or_path: str
-    """A Hub id, or an absolute path."""
+    """A Hub id, an absolute path, or the name of a conv net, which starts from random weights."""
     revision: str | None
     """The commit of a Hub id."""
     model_type: str
@@ -37,6 +40,9 @@ class Checkpoint:
     def find(cls, name_or_path: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
         """Pin a Hub id to its commit and check the kind of model, without fetching the weights."""
         name, path = os.fspath(name_or_path), Path(name_or_path).expanduser()
+        if name_or_path in CONV_NETS:
+            require(revision is None, f"{name} starts from random weights, so it has no model_revision.")
+            return cls(name, None, name)
         if path.is_dir():
             require((path / "config.json").is_file(), f"The model folder {name!r} has no config.json.")
             name, revision = str(path.resolve()), None
@@ -50,6 +56,10 @@ class Checkpoint:
             f"{name!r} is a {model_type} model, not a CLIP, SigLIP, ViT or DINOv2 checkpoint.",
         )
         return cls(name, revision, model_type)
+
+    @property
+    def is_conv(self) -> bool:
+        return self.model_type in CONV_NETS
 
     @property
     def has_text(self) -> bool:
@@ -75,6 +85,12 @@ class Checkpoint:
         return tokenizer
 
     def load_image_processor(self) -> Any:
+        if self.is_conv:
+            from transformers import ViTImageProcessorPil  # it resizes to a square and normalises, no more
+
+            net = ARCHITECTURES[self.model_type]
+            size = dict.fromkeys(("height", "width"), net.image_size)
+            return ViTImageProcessorPil(size=size, image_mean=net.mean, image_std=net.std, resample=Resampling.BICUBIC)
         # The default backend depends on whether torchvision is installed.
         return self._load(AutoImageProcessor, backend="pil")
 

@@ -12,10 +12,11 @@ import torch
 from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from torch import Tensor, nn
 
-from hf_nullspace.errors import require
 from hf_nullspace.models.adapter import NullSpaceAdapterConfig
 from hf_nullspace.models.checkpoint import Checkpoint
 from hf_nullspace.models.speedups import speed_up, transformer_layers
+from hf_nullspace.models.task_scaling import is_scaling, scaling_state, shape_scalings
+from hf_nullspace.models.weights import copy_to_cpu, require_fitting
 
 
 class Encoder(nn.Module):
@@ -34,11 +35,11 @@ class Encoder(nn.Module):
         self.checkpoint, self.device, self.dtype, self.is_compiled = checkpoint, device, dtype, False
         # With `auto_mapping`, `AutoPeftModel` can load a saved adapter.
         auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
-        self.adapter_config = replace(adapter, base_model_name_or_path=None, auto_mapping=auto_mapping)
+        self.config = replace(adapter, base_model_name_or_path=None, auto_mapping=auto_mapping)
         speed_up(model, device, dtype)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            self.peft_model = get_peft_model(model, self.adapter_config)
+            self.peft_model = get_peft_model(model, self.config)
         self.to(device).eval()
 
     @property
@@ -55,7 +56,7 @@ class Encoder(nn.Module):
 
     @property
     def adapts_text(self) -> bool:
-        return self.has_text and "text" in self.adapter_config.towers
+        return self.has_text and "text" in self.config.towers
 
     @property
     def embedding_size(self) -> int:
@@ -86,17 +87,19 @@ class Encoder(nn.Module):
                 layer.compile(backend=backend or "inductor", mode=mode)
         self.is_compiled = True
 
-    def adapter_state(self) -> dict[str, Tensor]:
-        """A copy of the adapter's weights, under the names of PEFT's files."""
+    def weights(self) -> dict[str, Tensor]:
+        """A copy of the adapter's weights, under the names of PEFT's files, and of any task scalings."""
         # PEFT would otherwise ask the Hub whether the vocabulary has changed.
         state = get_peft_model_state_dict(self.peft_model, save_embedding_layers=False)
-        return {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+        adapter = {name: tensor for name, tensor in state.items() if not is_scaling(name)}
+        return copy_to_cpu(adapter | scaling_state(self.peft_model))
 
-    def load_adapter_state(self, state: dict[str, Tensor]) -> None:
-        expected, given = ({(name, t.shape) for name, t in s.items()} for s in (self.adapter_state(), state))
-        wrong = sorted({name for name, _ in expected ^ given})
-        require(not wrong, f"The adapter's weights do not fit its config: {', '.join(wrong[:3])}.")
-        set_peft_model_state_dict(self.peft_model, state)
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        scalings = {name: tensor for name, tensor in weights.items() if is_scaling(name)}
+        shape_scalings(self.peft_model, {name: tensor.shape for name, tensor in scalings.items()})
+        require_fitting(weights, self.weights())
+        set_peft_model_state_dict(self.peft_model, {name: weights[name] for name in weights.keys() - scalings.keys()})
+        self.peft_model.load_state_dict(scalings, strict=False)
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -38,14 +38,14 @@ def learn_summary(report: Mapping[str, Any]) -> str:
     kept = report["method"].get("update_kept")
     if report["steps"]:
         guard = "" if kept is None else f" The guard kept {kept:.0%} of the update."
-        lines.append(f"The adapters trained for {report['steps']} steps of {report['batch_size']} images.{guard}")
+        lines.append(f"The model trained for {report['steps']} steps of {report['batch_size']} images.{guard}")
     else:
         lines.append("The adapters did not train: only the head changed.")
     return "\n".join(lines)
 
 
 def evaluation_summary(result: Mapping[str, Any]) -> str:
-    tasks = [[number, accuracy] for number, accuracy in enumerate(result["per_task"], 1)]
+    tasks = [[number, accuracy] for number, accuracy in enumerate(result["per_task"])]
     parts = [
         format_table([["Class", "Accuracy"], *result["per_class"].items()]),
         format_table([["Task", "Accuracy"], *tasks]),
@@ -64,9 +64,9 @@ def info_summary(info: Mapping[str, Any]) -> str:
     rows: list[list[Any]] = [
         ["Base model", info["base_model"] + revision],
         ["Method", info["method"]],
-        ["Size", f"{sizes}, beside the base model"],
+        ["Size", sizes if info["task_incremental"] else f"{sizes}, beside the base model"],
         ["Stored images", info["stored_images"]],
         ["Classes", len(info["classes"])],
-        *([f"Task {number}", ", ".join(names)] for number, names in enumerate(info["tasks"], 1)),
+        *([f"Task {number}", ", ".join(names)] for number, names in enumerate(info["tasks"])),
     ]
     return format_table(rows, "<")

@@ -22,7 +22,7 @@ def closing_table(results: Mapping[str, Any]) -> str:
     """A run's accuracy task by task, its metrics and its time."""
     matrix, num_tasks = results["accuracy_matrix"], len(results["tasks"])
     class_counts = list(accumulate(map(len, results["tasks"])))
-    rows: list[list[Any]] = [["After task", "Classes", "Accuracy", "First task", "Newest task"]]
+    rows: list[list[Any]] = [["Tasks", "Classes", "Accuracy", "First task", "Newest task"]]
     # A run that learns all tasks at once has only the last row.
     for task, row in enumerate(matrix, num_tasks - len(matrix)):
         rows.append(
@@ -32,6 +32,9 @@ def closing_table(results: Mapping[str, Any]) -> str:
         ["Method", *_METRICS.values(), "Zero-shot"],
         [results["method"], *(results["metrics"][key] for key in _METRICS), results["zero_shot"]],
     ]
+    if results["config"]["eval_batch_statistics"]:
+        metrics[1][0] += ", with batch statistics"
+        metrics.append(["the saved model", *(results["saved_model_metrics"][key] for key in _METRICS), None])
     time = "Seconds: {total:.0f} in all, {train:.0f} training, {eval:.0f} evaluating, {compile:.0f} compiling"
     return "\n\n".join([format_table(rows), format_table(metrics), time.format(**results["seconds"])])
 

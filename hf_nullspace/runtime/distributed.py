@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list, reduce
+from accelerate.utils import broadcast_object_list, gather_object, reduce
 from torch import Tensor
 
 T = TypeVar("T")
@@ -30,6 +30,16 @@ def total(tensor: Tensor) -> Tensor:
     if world_size() > 1:
         tensor = reduce(tensor.to(PartialState().device).contiguous(), "sum")
     return tensor.cpu()
+
+
+def mean(tensor: Tensor) -> Tensor:
+    """The mean over all processes, on the tensor's device."""
+    return reduce(tensor.contiguous(), "mean") if world_size() > 1 else tensor
+
+
+def gathered(items: list[T]) -> list[T]:
+    """The items of all processes, in the order of their ranks."""
+    return gather_object(items) if world_size() > 1 else items
 
 
 def from_main(value: T) -> T:

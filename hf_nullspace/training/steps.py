@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from hf_nullspace.errors import require
 from hf_nullspace.methods.base import Method
+from hf_nullspace.models.conv_layers import EarlyProjectedLinear
 from hf_nullspace.runtime.precision import exact_products
 from hf_nullspace.subspace.projector import Projector, project
 
@@ -22,10 +23,16 @@ class ProjectedSteps:
     across processes and clipped. Projection is linear, so it does not matter whether a loss scale is still on them.
 
     The method's state travels in the optimiser's `state_dict`, and so in every checkpoint that has the optimiser.
+
+    Args:
+        undisturbed: Nothing touches the gradients before the step, and only its rate changes in the optimiser. Then
+            cheaper forms give the same result: plain SGD's update is its gradient, and some layers can project their
+            gradient as they form it.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, method: Method) -> None:
-        self.model, self.method = model, method
+    def __init__(self, model: nn.Module, optimizer: Optimizer, method: Method, undisturbed: bool = False) -> None:
+        self.model, self.method, self._undisturbed = model, method, undisturbed
+        self._early: list[EarlyProjectedLinear] = []
         while hasattr(optimizer, "optimizer"):  # accelerate's wrapper, which takes no hooks
             optimizer = optimizer.optimizer
         require(
@@ -51,6 +58,8 @@ class ProjectedSteps:
 
     def remove(self) -> None:
         self.method.release()
+        for layer in self._early:
+            layer.operator = None
         for hook in self._hooks:
             hook.remove()
 
@@ -61,10 +70,21 @@ class ProjectedSteps:
             for operator, weight in {projector.operator: projector.weight for projector in projectors}.items()
         }
         projectors = [replace(projector, operator=placed[projector.operator]) for projector in projectors]
+        once_each = len({projector.weight for projector in projectors}) == len(projectors)
+        if self._undisturbed and once_each and _is_plain_sgd(optimizer):
+            projectors = [replace(projector, moment="gradient") for projector in projectors]
         self._on_gradient = [projector for projector in projectors if projector.moment == "gradient"]
         self._on_update = [projector for projector in projectors if projector.moment == "update"]
         self._held = self.method.held_parameters()
         self.started = True
+
+    def _hand_to_layers(self) -> None:
+        layers = {layer.weight: layer for layer in self.model.modules() if isinstance(layer, EarlyProjectedLinear)}
+        for projector in list(self._on_gradient):
+            if (layer := layers.get(projector.weight)) and (projector.side, projector.scale) == ("input", 1):
+                layer.operator = projector.operator
+                self._early.append(layer)
+                self._on_gradient.remove(projector)
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A closure computes the gradients inside the step, which would be too late. Run it now instead.
@@ -75,7 +95,9 @@ class ProjectedSteps:
             args, kwargs = args[:1], {**kwargs, "closure": lambda: loss}
 
         with torch.no_grad():
-            if not self.started:
+            self.method.before_step()
+            first = not self.started
+            if first or self.method.changes_projectors:
                 self._start(optimizer)
             # Optimisers skip a parameter with no gradient, momentum and weight decay included. Switching
             # `requires_grad` off instead would leave DDP waiting for it.
@@ -85,6 +107,8 @@ class ProjectedSteps:
                 grads = [grad for _, grad in active]
                 torch._foreach_copy_(grads, _project([projector for projector, _ in active], grads))
             self._before = [projector.weight.clone() for projector in self._on_update]
+            if first and self._undisturbed and self.method.has_plain_steps:
+                self._hand_to_layers()
         return args, kwargs
 
     @torch.no_grad()
@@ -106,6 +130,13 @@ class ProjectedSteps:
 def _project(projectors: list[Projector], changes: list[Tensor]) -> list[Tensor]:
     with exact_products(changes[0].device):
         return project(projectors, [change.to(_working_dtype(change)) for change in changes])
+
+
+def _is_plain_sgd(optimizer: Optimizer) -> bool:
+    groups = optimizer.param_groups
+    return type(optimizer) is torch.optim.SGD and not any(
+        group["momentum"] or group["weight_decay"] for group in groups
+    )
 
 
 def _working_dtype(tensor: Tensor) -> torch.dtype:

@@ -1,12 +1,18 @@
 """`NullSpaceTrainer` as `ContinualClassifier` runs it: the papers' warm-up, and nothing on standard output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
+from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerState
 
+from hf_nullspace.methods.probe import Probe, count_examples
+from hf_nullspace.runtime.distributed import own_share, total
 from hf_nullspace.training.trainer import NullSpaceTrainer
 
 
@@ -27,6 +33,26 @@ class TaskTrainer(NullSpaceTrainer):
             factors = [_one_step_ahead(factor, warmup) for factor in scheduler.lr_lambdas]
             self.lr_scheduler = LambdaLR(scheduler.optimizer, factors)
         return self.lr_scheduler
+
+    def probe(self) -> Probe:
+        return replace(super().probe(), logits_fn=lambda batch: self.model(**self._prepare_inputs(batch))["logits"])
+
+    @torch.no_grad()
+    def mean_loss(self, dataset: Any, rows: Tensor) -> float:
+        """The loss on these rows, in evaluation mode."""
+        probe, loss = self.probe(), torch.zeros((), device=self.args.device)
+        with probe.measuring(training=False):
+            for batch in self.batches_of(dataset, rows):
+                loss += probe.loss_fn(batch) * count_examples(batch)
+        return float(total(loss)) / len(rows)
+
+    def batches_of(self, dataset: Any, rows: Tensor) -> Iterable[Any]:
+        """This process's share of the rows, in batches."""
+        size = self.args.train_batch_size
+        return DataLoader(dataset, size, sampler=own_share(rows.tolist()), collate_fn=self.data_collator)
+
+    def _gradients_undisturbed(self) -> bool:
+        return not self.args.max_grad_norm
 
 
 def _one_step_ahead(factor: Callable[[int], float], warmup: int) -> Callable[[int], float]:

@@ -1,13 +1,5 @@
-# CIFAR-100 (Krizhevsky, 2009), class-incremental. The published settings have 10, 20 and 50 tasks.
-dataset_name: uoft-cs/cifar100
-image_column: img
-label_column: fine_label
-train_split: train
-test_split: test
-expected_classes: 100
-expected_train_images: 50000
-expected_test_images: 10000
-rename_classes: {cra: crab}  # misspelt in the Hub's copy
+# CIFAR-100, class-incremental. The published settings have 10, 20 and 50 tasks.
+extends: ../_cifar100_data.yaml
 num_tasks: 10
 # The order of DMNSP, MoE4Adapters and RAPF.
 class_order: [

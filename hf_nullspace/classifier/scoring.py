@@ -1,0 +1,76 @@
+"""From decoded images to logits, for a classifier as it stands."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from hf_nullspace.classifier.state import ModelState
+from hf_nullspace.models.conv_encoder import ConvEncoder
+from hf_nullspace.models.encoder import Encoder
+from hf_nullspace.models.head import Head
+from hf_nullspace.models.task_view import viewing
+from hf_nullspace.models.text_head import class_prompt, extend_prompts, fixed_prompt_head
+
+
+@dataclass(frozen=True)
+class Scorer:
+    encoder: Encoder | ConvEncoder
+    """With the state's weights in it."""
+    state: ModelState
+    batch_size: int | None
+
+    def pixel_values(self, pixels_BHWC: Tensor, rows: Tensor) -> Tensor:
+        batch = pixels_BHWC[rows.to(pixels_BHWC.device)].to(self.encoder.device, non_blocking=True)
+        return self.state.manifest.preprocessing(batch)
+
+    @torch.no_grad()
+    def embed(self, pixels_BHWC: Tensor, rows: Tensor | None = None, progress: bool = False) -> Tensor:
+        """The embeddings of decoded images, or of some rows of them, on the model's device."""
+        device = self.encoder.device
+        # On a CPU a few images at a time are fastest: their activations stay in cache.
+        size = self.batch_size or (256 if device.type != "cpu" else 64 if self.state.is_conv else 4)
+        rows = (torch.arange(len(pixels_BHWC)) if rows is None else rows).to(pixels_BHWC.device)
+        self.encoder.eval()
+        z_BD = torch.empty(len(rows), self.encoder.embedding_size, device=device)
+        starts = range(0, len(rows), size)
+        for start in tqdm(starts, "Embedding", unit="batch", leave=False, delay=1, disable=not progress):
+            batch = self.pixel_values(pixels_BHWC, rows[start : start + size])
+            z_BD[start : start + size] = self.encoder.embed_images(batch)
+        return z_BD
+
+    def logits(self, pixels_BHWC: Tensor, tasks_B: Tensor | None = None, progress: bool = False) -> Tensor:
+        """Logits by class id, on the CPU. Where the network differs by task, each task's classes take a pass.
+
+        Args:
+            tasks_B: Each image's task, for a task-incremental model. Other tasks' classes get −∞.
+        """
+        head, manifest = self.head_with([]), self.state.manifest
+        if not self.state.differs_by_task:
+            return head(self.embed(pixels_BHWC, progress=progress)).cpu()
+        logits_BC = torch.full((len(pixels_BHWC), len(manifest.classes)), -torch.inf)
+        owners_C = torch.tensor(manifest.class_tasks)
+        for task in owners_C.unique().tolist():
+            rows = torch.arange(len(pixels_BHWC)) if tasks_B is None else torch.nonzero(tasks_B == task)[:, 0]
+            with viewing(task):
+                own_BC = head(self.embed(pixels_BHWC, rows, progress)).cpu()
+            logits_BC[rows] = own_BC.where(owners_C == task, logits_BC[rows])
+        return logits_BC
+
+    def head_with(self, unseen: Sequence[str]) -> Head:
+        """The head of the classes by id, followed by classes that were not learned, which are scored by their names."""
+        heads = [Head(**self.state.head).to(self.encoder.device)] if self.state.head else []
+        if unseen:
+            assert isinstance(self.encoder, Encoder)
+            prompts = self.prompts_with(unseen)[-len(unseen) :]
+            heads.append(fixed_prompt_head(self.encoder, self.encoder.tokenize(prompts)))
+        return Head.join(heads)
+
+    def prompts_with(self, names: Sequence[str]) -> list[str]:
+        encoder, manifest = self.encoder, self.state.manifest
+        added = [class_prompt(manifest.prompt, name) for name in names]
+        if isinstance(encoder, Encoder) and encoder.has_text:
+            return extend_prompts(manifest.prompts, added, encoder.tokenize)
+        return manifest.prompts + added

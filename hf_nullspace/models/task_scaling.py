@@ -1,0 +1,90 @@
+"""A layer's weight, rescaled for each task within parts of a basis: W_t = W + Σ_j W B_j (Q_tj − I) B_jᵀ.
+
+TRGP trains such scalings. They are a part of the model, under `LAYER.task_scaling`, because predicting needs them.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_nullspace.models.task_view import view
+
+_MARK = ".task_scaling."
+
+
+class TaskScaling(nn.Module):
+    """One float32 basis, and for each task and each j the columns of it that are B_j, and Q_tj."""
+
+    basis: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("basis", torch.zeros(0, 0))
+        self.columns, self.scales = nn.Module(), nn.ParameterDict()
+        self.training_task: int | None = None
+
+    def forward(self, rows_NI: Tensor, of_weight: bool) -> Tensor:
+        """Rows of the weight or of the input, such that their product with the other, unchanged, is the task's."""
+        task = self.training_task if view.task is None else view.task
+        scaled_NI = rows_NI
+        for key in sorted(self.scales):
+            if key.startswith(f"{task}_"):
+                scale_KK = self.scales[key]
+                basis_IK = self.basis[:, getattr(self.columns, key)]
+                change_KK = scale_KK - torch.eye(len(scale_KK), device=scale_KK.device)
+                scaled_NI = scaled_NI + rows_NI @ basis_IK @ (change_KK if of_weight else change_KK.mT) @ basis_IK.mT
+        return scaled_NI
+
+
+def is_scaling(key: str) -> bool:
+    return _MARK in key
+
+
+def add_scaling(layer: Any, task: int, basis_IK: Tensor, columns: Sequence[Tensor]) -> None:
+    """Start a task's training, with a Q = I for each set of columns. The basis must begin with the earlier one."""
+    scaling, device = _attach(layer), layer.weight.device
+    scaling.requires_grad_(False)
+    scaling.training_task = task
+    if columns:
+        scaling.basis = basis_IK.to(device, torch.float32)
+    for index, indices_K in enumerate(columns):
+        scaling.columns.register_buffer(f"{task}_{index}", indices_K.to(device, copy=True))
+        scaling.scales[f"{task}_{index}"] = nn.Parameter(torch.eye(len(indices_K), device=device))
+
+
+def scaling_state(model: nn.Module) -> dict[str, Tensor]:
+    return {key: tensor for key, tensor in model.state_dict().items() if is_scaling(key)}
+
+
+def shape_scalings(model: nn.Module, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Replace the model's scalings by frozen ones whose `state_dict` has these keys and shapes, to be loaded into."""
+    for module in list(model.modules()):
+        if hasattr(module, "task_scaling"):
+            del module.task_scaling, module.forward
+    for key, shape in shapes.items():
+        name, _, part = key.partition(_MARK)
+        layer: Any = model.get_submodule(name)
+        scaling, zeros = _attach(layer), torch.zeros(tuple(shape), device=layer.weight.device)
+        kind, _, index = part.partition(".")
+        if kind == "scales":
+            scaling.scales[index] = nn.Parameter(zeros, requires_grad=False)
+        elif kind == "columns":
+            scaling.columns.register_buffer(index, zeros.long())
+        else:
+            scaling.basis = zeros
+
+
+def _attach(layer: Any) -> TaskScaling:
+    if not hasattr(layer, "task_scaling"):
+        layer.task_scaling, layer.forward = TaskScaling().to(layer.weight.device), partial(_scaled_forward, layer)
+    return layer.task_scaling
+
+
+def _scaled_forward(layer: Any, inputs: Tensor) -> Tensor:
+    if isinstance(layer, nn.Linear):  # a batch has fewer rows than a wide layer's weight
+        return type(layer).forward(layer, layer.task_scaling(inputs, of_weight=False))  # type: ignore[operator]
+    weight_OI = layer.task_scaling(layer.weight.flatten(1), of_weight=True)
+    return layer._conv_forward(inputs, weight_OI.view(layer.weight.shape), layer.bias)

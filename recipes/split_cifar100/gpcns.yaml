@@ -1,0 +1,6 @@
+description: GPCNS on 10-Split CIFAR-100
+extends: _thresholds.yaml
+method: gpcns
+method_args: {samples: 14, alpha: 5}
+learning_rate: 0.05
+min_learning_rate: 5.0e-5
