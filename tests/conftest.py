@@ -19,7 +19,8 @@ def fresh_accelerate_state():
 
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
-    return {family: save_tiny_checkpoint(family, tmp_path_factory.mktemp(family)) for family in FAMILIES + VISION_ONLY}
+    tiny = {family: save_tiny_checkpoint(family, tmp_path_factory.mktemp(family)) for family in FAMILIES + VISION_ONLY}
+    return tiny | {"alexnet": "alexnet"}
 
 
 @pytest.fixture(params=FAMILIES)

@@ -30,6 +30,7 @@ from transformers import (
 )
 
 from hf_nullspace import ContinualClassifier, split_tasks
+from hf_nullspace.catalog import CONV_NETS, METHODS, PRETRAINED
 
 ROOT = Path(__file__).parent.parent
 CIFAR100 = Path(os.environ.get("HF_NULLSPACE_CIFAR100", ROOT.parent / "shared/data/cifar100"))
@@ -52,6 +53,8 @@ QUICK = {
     "adapter_bottleneck": 8,
     "disable_tqdm": True,
 }
+QUICK_CONV = {"per_device_train_batch_size": 8, "num_train_epochs": 2, "disable_tqdm": True}
+ON_PRETRAINED = [name for name, info in METHODS.items() if PRETRAINED in info.backbones]
 
 needs_cifar = pytest.mark.skipif(not CIFAR100.is_dir(), reason="set HF_NULLSPACE_CIFAR100 to a copy of CIFAR-100")
 
@@ -131,22 +134,28 @@ def start(checkpoint, method="dmnsp", method_args=None, **settings):
     """A classifier that trains and keeps the update, however few and easy its images."""
     if method == "soft_nullspace":
         method_args = {"min_images": 0, "guard": False} | (method_args or {})
-    return ContinualClassifier.from_base(checkpoint, method, method_args, **QUICK | settings)
+    quick = QUICK_CONV if checkpoint in CONV_NETS else QUICK
+    return ContinualClassifier.from_base(checkpoint, method, method_args, **quick | settings)
 
 
 def state_of(classifier):
     """Every tensor that a classifier has learned."""
-    return classifier.encoder.adapter_state() | classifier.state.memory() | classifier.state.head
+    return classifier.encoder.weights() | classifier.state.memory() | classifier.state.head
+
+
+def task_of(classifier, index):
+    """The `task` argument of `predict`, which only a conv net takes."""
+    return index if classifier.state.is_conv else None
 
 
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def scores(classifier, images):
+def scores(classifier, images, task=None):
     """One row per image, by class id."""
-    rows = [{p["label"]: p["score"] for p in row} for row in classifier.predict(images, top_k=999)]
-    return torch.tensor([[row[name] for name in classifier.classes] for row in rows])
+    rows = [{p["label"]: p["score"] for p in row} for row in classifier.predict(images, top_k=999, task=task)]
+    return torch.tensor([[row.get(name, 0.0) for name in classifier.classes] for row in rows])
 
 
 def flags(settings):

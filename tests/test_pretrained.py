@@ -23,12 +23,12 @@ def test_untrained_adapters_give_siglips_logits(bf16, tolerance):
         expected = AutoModel.from_pretrained(SIGLIP)(**inputs).logits_per_image
 
     classifier = ContinualClassifier.from_base(SIGLIP, bf16=bf16)
-    preprocessing, head = classifier.manifest.preprocessing, classifier.head_with(names)
+    preprocessing, head = classifier.manifest.preprocessing, classifier.scorer.head_with(names)
     pixels = decode(images, preprocessing)
     assert (preprocessing(pixels) - inputs["pixel_values"]).abs().mean() * 127.5 < 0.05
-    logits = head(classifier.embed(pixels))
+    logits = head(classifier.scorer.embed(pixels))
     torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
-    torch.testing.assert_close(head(classifier.embed(pixels[1:2])), logits[1:2], atol=1e-3, rtol=0)
+    torch.testing.assert_close(head(classifier.scorer.embed(pixels[1:2])), logits[1:2], atol=1e-3, rtol=0)
 
 
 def test_dmnsp_learns_digits(tmp_path):

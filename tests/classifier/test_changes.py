@@ -4,11 +4,10 @@ import pytest
 from torch.testing import assert_close
 
 from hf_nullspace import ContinualClassifier, UsageError, undo_last_change
-from hf_nullspace.catalog import METHODS
-from tests.support import assert_identical, scores, start, state_of
+from tests.support import ON_PRETRAINED, assert_identical, scores, start, state_of
 
 
-@pytest.fixture(params=METHODS)
+@pytest.fixture(params=ON_PRETRAINED)
 def classifier(request, clip, tasks):
     classifier = start(clip, request.param)
     classifier.learn(tasks[0]), classifier.learn(tasks[1])

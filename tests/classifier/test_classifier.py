@@ -114,7 +114,7 @@ def test_speed_and_memory_settings_learn_the_same(method, settings, clip, tasks)
     plain, other = start(clip, method, **exact), start(clip, method, **exact | settings)
     for task in tasks[:2]:
         plain.learn(task), other.learn(task)
-    torch.testing.assert_close(other.encoder.adapter_state(), plain.encoder.adapter_state(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(other.encoder.weights(), plain.encoder.weights(), atol=1e-4, rtol=0)
 
 
 def test_classes_whose_prompts_tokenize_alike_are_told_apart(clip, tasks):

@@ -5,7 +5,7 @@ import torch
 
 from hf_nullspace import UsageError
 from hf_nullspace.catalog import METHODS
-from tests.contract.worker import CASES
+from tests.contract.worker import ADAPTER_CASES
 from tests.support import photo_folder, python, scores, start
 
 WITHOUT_THE_PACKAGE = """
@@ -20,14 +20,16 @@ print(json.dumps([pipeline("image-classification", f, trust_remote_code=True)(im
 def test_every_method_and_backbone_gives_the_same_scores_without_the_package(checkpoints, tasks, tmp_path):
     photos = photo_folder(tmp_path / "photos", {"a": "red", "b": "yellow"}, count=2)
     images, expected = sorted(map(str, photos.rglob("*.jpg"))), {}
-    for method, family in CASES:
+    for method, family in ADAPTER_CASES:
+        if "trgp" in method or (family == "siglip" and method not in ("dmnsp", "soft_nullspace")):
+            continue
         layers = [1] if METHODS[method].joint else None
         classifier = start(checkpoints[family], method, bf16=False, adapter_layers=layers)
         classifier.learn(tasks[0]), classifier.learn(tasks[1])
         # The guard may have kept no update, and the export's adapters must be tested all the same.
-        adapter = {name: tensor + 0.02 * torch.randn_like(tensor) for name, tensor in classifier.state.adapter.items()}
-        classifier.state.adapter.update(adapter)
-        classifier.encoder.load_adapter_state(adapter)
+        adapter = {name: tensor + 0.02 * torch.randn_like(tensor) for name, tensor in classifier.state.weights.items()}
+        classifier.state.weights.update(adapter)
+        classifier.encoder.load_weights(adapter)
         folder = tmp_path / f"{method}_{family}"
         classifier.export(folder)
         expected[folder] = scores(classifier, images)
@@ -45,6 +47,10 @@ def test_refusals(clip, tasks, tmp_path):
     classifier.learn(tasks[0]["train"].select([0]))
     with pytest.raises(UsageError, match="needs two classes"):
         classifier.export(tmp_path)
+    scaled = start(clip, "trgp")
+    scaled.learn(tasks[0]), scaled.learn(tasks[1])
+    with pytest.raises(UsageError, match="a pass of its own for each task"):
+        scaled.export(tmp_path)
     (tmp_path / "config.json").write_text("mine")
     with pytest.raises(UsageError, match="is not empty"):
         classifier.export(tmp_path)

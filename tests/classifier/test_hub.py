@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
+from safetensors.torch import load
 
 from hf_nullspace import ContinualClassifier
 from tests.stand_in_hub import StandInHub
-from tests.support import QUICK, flags, photo_folder, python
+from tests.support import QUICK, flags, photo_folder, python, start
 
 
 @pytest.fixture
@@ -82,6 +83,22 @@ def test_nothing_becomes_public_unasked(hub, command, base_on_hub, clip, tasks, 
     assert hub.files(base_on_hub) == before and "me/open" not in hub.commits
     command("push", "model", "me/open", "--public", "--base_model", base_on_hub)
     assert not hub.private["me/open"] and not [name for name in hub.files("me/open") if "/" in name]
+
+
+def test_stored_images_leave_only_on_request(hub, command, tasks, tmp_path):
+    classifier = start("lenet", "agem")
+    classifier.learn(tasks[0])
+    classifier.save_pretrained(tmp_path / "model")
+    photo_folder(tmp_path / "new", {"owl": "black", "swan": "white"})
+    command("push", "model", "me/net", "--public")
+    command("push", "model", "me/whole", "--include_images")
+
+    assert list(load(hub.files("me/net")["memory.safetensors"])) == ["num_tasks"]
+    assert "stored training images: 0" in hub.files("me/net")["README.md"].decode()
+    (row, *_) = json.loads(command("predict", "me/net", "new", "--json").stdout)
+    assert row["predictions"] == [pytest.approx(p) for p in classifier.predict(tmp_path / row["path"])[0]]
+    assert "uploaded without its 16" in command("learn", "copy", "new", "--from", "me/net", status=2).stderr
+    assert "4 classes" in command("learn", "copy", "new", "--from", "me/whole").stdout
 
 
 def test_a_run_uploads_its_last_model(hub, command, base_on_hub, tmp_path):

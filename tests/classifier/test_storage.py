@@ -51,7 +51,7 @@ def test_stock_peft_loads_the_adapter(learned, saved, clip):
         PeftModel.from_pretrained(AutoModel.from_pretrained(clip), saved),
         AutoPeftModel.from_pretrained(saved),
     ):
-        assert_identical(get_peft_model_state_dict(model), learned.encoder.adapter_state())
+        assert_identical(get_peft_model_state_dict(model), learned.encoder.weights())
 
 
 def test_a_model_with_no_classes_saves_and_loads(clip, tmp_path):

@@ -49,7 +49,7 @@ def test_train_prints_the_table_on_stdout_and_progress_on_stderr(settings):
         "-m", "hf_nullspace", "train", *flags(settings | {"disable_tqdm": False}), env={"WANDB_MODE": "offline"}
     )
     last = json.loads((settings["output_dir"] / "results.json").read_text())["metrics"]["last"]
-    assert process.stdout.startswith("After task") and f"{last:.2f}" in process.stdout
+    assert process.stdout.startswith("Tasks") and f"{last:.2f}" in process.stdout
     assert " left" in process.stderr and "Task 2 of 2" in process.stderr
 
 

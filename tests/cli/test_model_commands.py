@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import pytest
 
 from hf_nullspace.catalog import METHODS
 from hf_nullspace.cli import main
-from tests.support import photo_folder, python
+from tests.support import ON_PRETRAINED, photo_folder, python
 
 
 @pytest.fixture
@@ -31,15 +32,15 @@ def model(command, clip):
     return "model"
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ON_PRETRAINED)
 def test_the_whole_workflow(method, command, clip):
     start = ["--model_name_or_path", clip, "--method", method]
     assert "Started a new model in model" in command("learn", "model", "one", *start).out
     report = command("learn", "model", "two", *start, "--eval_data", "one").out
     assert "Old classes, measured" in report and "Confused with old classes" in report and "Updated" in report
 
-    info = json.loads(command("info", "model", "--json").out)
-    assert (info["base_model"], info["method"], info["stored_images"]) == (clip, method, 0)
+    info, stored = json.loads(command("info", "model", "--json").out), 24 * METHODS[method].stores_images
+    assert (info["base_model"], info["method"], info["stored_images"]) == (clip, method, stored)
     assert (info["classes"], info["tasks"]) == (["cat", "dog", "ant", "no"], [["cat", "dog"], ["ant", "no"]])
     assert "ant, no" in command("info", "model").out
 
@@ -55,6 +56,28 @@ def test_the_whole_workflow(method, command, clip):
     assert command("classes", "model", "--remove", "cat").out.split() == ["0", "dog", "1", "ant", "2", "007"]
     command("undo", "model")
     assert command("classes", "model").out.split()[1::2] == ["cat", "dog", "ant", "007"]
+
+
+def test_the_workflow_on_a_conv_net(command):
+    start = ["--model_name_or_path", "alexnet", "--method", "er_res", "--num_train_epochs", 8]
+    assert "Set method to one of: gpcns" in command("learn", "net", "one", *start[:2], status=2).err
+    command("learn", "net", "one", *start)
+    assert "Old classes, measured" in command("learn", "net", "two", *start, "--eval_data", "one").out
+    assert "['ant', 'no'] already" in command("learn", "net", "two", status=2).err
+    assert re.search("Stored images +24.*Task 1 +ant, no", command("info", "net").out, re.DOTALL)
+
+    for wrong in ([], ["--task", 2], ["--task", -1]):
+        assert "from 0 to 1" in command("predict", "net", "two", *wrong, status=2).err
+    for row in json.loads(command("predict", "net", "two", "--task", 1, "--json").out):
+        assert [p["label"] for p in row["predictions"]] == (["ant", "no"] if "ant" in row["path"] else ["no", "ant"])
+        assert sum(p["score"] for p in row["predictions"]) == pytest.approx(1)
+    assert json.loads(command("evaluate", "net", "one", "--json").out)["per_task"] == [100, None]
+    assert "AutoModel" in command("export", "net", "served", status=2).err
+
+    command("classes", "net", "--remove", "cat")
+    assert json.loads(command("info", "net", "--json").out)["stored_images"] == 18
+    assert command("predict", "net", "two/ant/0.jpg", "--task", 1).out.startswith("two/ant/0.jpg\tant ")
+    assert "4 classes" in command("undo", "net").out
 
 
 def test_the_default_methods_report_labels_its_estimate(command, model, tmp_path):

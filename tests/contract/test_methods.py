@@ -1,6 +1,7 @@
 """What every method in the catalog must do, on each kind of backbone. Adding a method there enrols it here."""
 
 import json
+import re
 from dataclasses import asdict
 from functools import cache
 
@@ -11,8 +12,10 @@ from safetensors.torch import load_file
 from hf_nullspace import ContinualClassifier
 from hf_nullspace.catalog import METHODS
 from hf_nullspace.methods import create_method
-from tests.contract.worker import CASES, EXACT
-from tests.support import assert_identical, launch_two, python, start, state_of
+from tests.contract.worker import ADAPTER_CASES, CASES, EXACT
+from tests.support import assert_identical, launch_two, python, start, state_of, task_of
+
+FREE_NORMS = {"finetune", "multitask", "agem", "er_res", "adam_nscl"}
 
 every_method = pytest.mark.parametrize("method", METHODS)
 every_case = pytest.mark.parametrize(("method", "family"), CASES)
@@ -24,7 +27,8 @@ def unbroken(checkpoints, tasks):
     def learn(method, family, **settings):
         classifier = start(checkpoints[family], method, **settings)
         for task in tasks:
-            classifier.learn(task)
+            classifier.learn(task, assess=False)
+            vars(classifier).setdefault("first_head", classifier.state.head["weight"])
         return classifier
 
     return learn
@@ -53,18 +57,25 @@ def test_its_settings_survive_json(method):
 
 @every_case
 def test_it_learns_and_frozen_weights_stay_frozen(method, family, checkpoints, tasks):
-    classifier = start(checkpoints[family], method, num_train_epochs=10)
-    frozen = {name: p.clone() for name, p in classifier.encoder.named_parameters() if "nullspace" not in name}
-    for task in tasks[:2]:
-        before = classifier.encoder.adapter_state()
-        classifier.learn(task)
+    classifier = start(checkpoints[family], method, num_train_epochs=4 if family == "alexnet" else 10)
+    backbone = {name: p.clone() for name, p in classifier.encoder.named_parameters() if not p.requires_grad}
+    for index, task in enumerate(tasks[:2]):
+        before = classifier.state
+        classifier.learn(task, assess=False)
         if not METHODS[method].trains:
-            assert_identical(classifier.encoder.adapter_state(), before)
+            assert_identical(classifier.state.weights, before.weights)
             continue
         truth = task["test"].features["label"].int2str(task["test"]["label"][:])
-        predictions = classifier.predict(task["test"]["image"])
+        predictions = classifier.predict(task["test"]["image"], task=task_of(classifier, index))
         assert [next(p["label"] for p in row if p["label"] in truth) for row in predictions] == truth
-    assert_identical({name: classifier.encoder.get_parameter(name) for name in frozen}, frozen)
+    assert_identical({name: classifier.encoder.get_parameter(name) for name in backbone}, backbone)
+
+    if family == "alexnet":
+        after = classifier.state
+        norms = [key for key in after.weights if re.search(r"norm\d\.(weight|bias)", key)]
+        assert all(torch.equal(before.weights[key], after.weights[key]) for key in norms) == (method not in FREE_NORMS)
+        assert torch.equal(before.head["weight"], after.head["weight"][:2]) != METHODS[method].stores_images
+    assert bool(classifier.info()["stored_images"]) == METHODS[method].stores_images
 
 
 @every_case
@@ -73,14 +84,15 @@ def test_a_save_and_a_new_process_between_tasks_change_nothing(method, family, u
     resumed = ContinualClassifier.from_pretrained(one_process_per_task / f"{method}-{family}")
     assert resumed.manifest == expected.manifest
     assert_identical(state_of(resumed), state_of(expected))
-    assert resumed.predict(tasks[0]["test"]["image"]) == expected.predict(tasks[0]["test"]["image"])
+    images, task = tasks[1]["test"]["image"], task_of(expected, 1)
+    assert resumed.predict(images, task=task) == expected.predict(images, task=task)
 
 
-@pytest.mark.parametrize("method", [name for name, info in METHODS.items() if info.trains])
-def test_another_seed_gives_another_result(method, unbroken):
-    assert not torch.equal(
-        unbroken(method, "clip").state.head["weight"], unbroken(method, "clip", seed=1).state.head["weight"]
-    )
+@pytest.mark.parametrize(("method", "family"), [case for case in CASES if case[1] in ("clip", "alexnet")])
+def test_another_seed_gives_another_result(method, family, unbroken, checkpoints, tasks):
+    other = start(checkpoints[family], method, seed=1)
+    other.learn(tasks[0], assess=False)
+    assert torch.equal(unbroken(method, family).first_head, other.state.head["weight"]) != METHODS[method].trains
 
 
 @every_case
@@ -90,10 +102,10 @@ def test_two_processes_end_with_identical_weights(method, family, two_ranks):
     assert_identical(first, second)
 
 
-@every_case
+@pytest.mark.parametrize(("method", "family"), ADAPTER_CASES)
 def test_two_processes_match_one_with_the_same_global_batch(method, family, two_ranks, unbroken):
     shared = load_file(two_ranks / f"{method}-{family}-exact-0")
-    alone = unbroken(method, family, **EXACT).encoder.adapter_state()
+    alone = unbroken(method, family, **EXACT).encoder.weights()
     torch.testing.assert_close({name: shared[name] for name in alone}, alone, atol=1e-3, rtol=0)
 
 
@@ -108,6 +120,7 @@ def test_protect_keeps_two_processes_identical_and_projected(two_ranks):
 def test_a_prediction_does_not_depend_on_its_batch(method, family, unbroken, tasks):
     classifier, images = unbroken(method, family), [image for task in tasks for image in task["test"]["image"][:2]]
     images[1] = images[1].resize((50, 70))
-    together = classifier.predict(images, top_k=1)
-    alone = [classifier.predict([image], top_k=1)[0] for image in images]
+    task = task_of(classifier, 1)
+    together = classifier.predict(images, top_k=1, task=task)
+    alone = [classifier.predict([image], top_k=1, task=task)[0] for image in images]
     assert [row[0] for row in alone] == [pytest.approx(row[0], abs=0.01) for row in together]

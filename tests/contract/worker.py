@@ -2,7 +2,7 @@
 
 import json
 import sys
-from itertools import product
+import zlib
 from pathlib import Path
 
 import torch
@@ -10,13 +10,18 @@ from accelerate import Accelerator
 from safetensors.torch import save_file
 
 from hf_nullspace import ContinualClassifier, protect
-from hf_nullspace.catalog import METHODS
+from hf_nullspace.catalog import CONV, METHODS, PRETRAINED
 from hf_nullspace.runtime.distributed import rank, shut_down, world_size
 from tests.support import FAMILIES, VISION_ONLY, colour_tasks, start, state_of
 
 CASES = [
-    (name, family) for name, info in METHODS.items() for family in FAMILIES + VISION_ONLY * (not info.scores_by_text)
+    (name, family)
+    for name, info in METHODS.items()
+    for kind, families in {PRETRAINED: FAMILIES + VISION_ONLY * (not info.scores_by_text), CONV: ["alexnet"]}.items()
+    for family in families * (kind in info.backbones)
 ]
+ADAPTER_CASES = [case for case in CASES if case[1] != "alexnet"]
+# Batch statistics make a conv net's step depend on how its batch is shared out, so it has no such comparison.
 EXACT = {"bf16": False, "adapter_dropout": 0, "min_crop_area": 1, "learning_rate": 1e-3}
 
 
@@ -34,13 +39,20 @@ def all_tasks(folder, checkpoints):
         tensors = {key: tensor.detach().contiguous() for key, tensor in tensors.items()}
         save_file(tensors | {"world_size": torch.tensor(world_size())}, folder / f"{name}-{rank()}")
 
-    tasks, variants = colour_tasks(), {"default": {}, "exact": EXACT}
-    for (method, family), (variant, settings) in product(CASES, variants.items()):
-        classifier = start(checkpoints[family], method, per_device_train_batch_size=4, **settings)
-        for task in tasks:
-            classifier.learn(task)
-        save(f"{method}-{family}-{variant}", state_of(classifier))
+    tasks, variants = colour_tasks(), {"default": (CASES, {}), "exact": (ADAPTER_CASES, EXACT)}
+    for variant, (cases, settings) in variants.items():
+        for method, family in cases:
+            classifier = start(checkpoints[family], method, per_device_train_batch_size=4, **settings)
+            for task in tasks:
+                classifier.learn(task, assess=False)
+            state = state_of(classifier)
+            save(f"{method}-{family}-{variant}", state if variant == "exact" else digests(state))
     save("protect", plain_loop())
+
+
+def digests(tensors):
+    """A conv net's state is large, and only its equality matters."""
+    return {key: torch.tensor(zlib.crc32(tensor.contiguous().numpy().tobytes())) for key, tensor in tensors.items()}
 
 
 def plain_loop():

@@ -1,8 +1,10 @@
 import pytest
 
 from hf_nullspace import UsageError
+from hf_nullspace.catalog import with_defaults
 from hf_nullspace.classifier.settings import LEARNING_DEFAULTS
 from hf_nullspace.experiment.recipes import load_recipe, shipped_recipes
+from hf_nullspace.methods import create_method
 
 
 def test_cifar100_has_the_published_order_and_settings():
@@ -17,9 +19,13 @@ def test_cifar100_has_the_published_order_and_settings():
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if "/" in name])
-def test_paper_recipes_are_named_after_their_method_and_use_clip(name):
-    values = load_recipe(name).values
-    assert (values["method"], values["model_name_or_path"]) == (name.split("/")[1], "openai/clip-vit-base-patch16")
+def test_paper_recipes_have_their_method_its_settings_and_their_papers_model(name):
+    values, (benchmark, method) = load_recipe(name).values, name.split("/")
+    nets = {"split_cifar100": "alexnet", "cifar100_superclass": "lenet", "split_miniimagenet": "resnet18"}
+    model = nets.get(benchmark, "openai/clip-vit-base-patch16")
+    assert (values["method"], values["model_name_or_path"]) == (method, model)
+    config = create_method(method, with_defaults(method, model, values)["method_args"]).config
+    assert vars(config).items() >= values.get("method_args", {}).items()
 
 
 def test_a_file_extends_a_shipped_recipe_and_flags_come_last(tmp_path):

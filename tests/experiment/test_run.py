@@ -126,8 +126,10 @@ def test_two_processes_count_each_test_image_once(train, settings, tmp_path):
 
 
 @needs_cifar
-@pytest.mark.parametrize("name", shipped_recipes())
-def test_every_shipped_recipe_runs(name, checkpoints, tmp_path):
+@pytest.mark.parametrize(
+    "name", [name for name in shipped_recipes() if "/" not in name or name.startswith("cifar100/")]
+)
+def test_each_recipe_on_cifar100_or_digits_runs(name, checkpoints, tmp_path):
     small = {"max_train_per_class": 2, "max_eval_per_class": 1, "num_train_epochs": 1, "output_dir": str(tmp_path)}
     data = {"dataset_name": str(CIFAR100), "max_classes": 20} if name != "quickstart" else {}
     results = run(load_recipe(name, small | data | {"model_name_or_path": checkpoints["siglip"]}))

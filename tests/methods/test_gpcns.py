@@ -2,36 +2,22 @@ import logging
 
 import pytest
 import torch
-from torch import nn
 from torch.testing import assert_close
 
 from hf_nullspace import UsageError
 from hf_nullspace.methods import create_method
+from tests.methods.support import dense, diagonal, features, one_layer
 
 
 def after(gradients, **settings):
-    """The method after tasks with these raw final gradients, on one layer."""
+    """The method after tasks with these raw final gradients."""
     gradients = [torch.as_tensor(G, dtype=torch.float64) for G in gradients]
-    method = create_method("gpcns", settings)
-    method.before_task(nn.Sequential(nn.Linear(*gradients[0].shape[::-1])))
-    for G in gradients:
-        method.memory = method.remember({"0": G})
-        method.num_tasks += 1
-    return method
-
-
-def dense(method):
-    operator = method.operators()["0"]
-    return operator(torch.eye(len(operator.basis_IK)).double())
+    return one_layer("gpcns", gradients[0].shape[1], gradients, **settings)
 
 
 def gram(method, kind):
     basis, sigma = method.memory[f"0/{kind}/basis"], method.memory[f"0/{kind}/sigma"]
     return basis * sigma**2 @ basis.T
-
-
-def diagonal(*values):
-    return torch.diag(torch.tensor(values, dtype=torch.float64))
 
 
 def test_worked_numbers():
@@ -90,3 +76,48 @@ def test_a_full_basis_freezes_the_layer_and_says_so(caplog):
 def test_a_percentage_is_refused():
     with pytest.raises(UsageError, match=r"for 97% write 0\.97"):
         create_method("gpcns", {"epsilon": 97})
+
+
+def test_a_gradient_along_blocked_directions_adds_nothing_new():
+    method = after([[[2, 0, 0]], [[5, 0, 0]]], epsilon=0.99)
+    assert_close(gram(method, "gradients"), diagonal(4, 0, 0))
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"),
+    [
+        ({}, [0, 1 - 0.935423, 1]),
+        ({"scaling": False}, [0, 0, 1]),
+        ({"history": False}, [0, 1 / 7, 1]),  # σ = (2, 1)
+        ({"epsilon": 0.75}, [0, 1 - 0.935423, 1]),  # 2 of 3 in the nuclear norm is too little
+        ({"epsilon": 0.75, "norm": "frobenius"}, [0, 1, 1]),  # 4 of 5 is enough
+        ({"epsilon": 0.5}, [0, 1, 1]),
+        ({"epsilon": 0.5, "cut": False}, [0, 1 - 0.935423, 1]),
+    ],
+)
+def test_the_ablations(settings, kept):
+    method = after([[[2, 0, 0]], [[1, 1, 0]]], **{"epsilon": 0.99} | settings)
+    assert_close(dense(method), diagonal(*kept), atol=1e-6, rtol=0)
+
+
+def row(*values):
+    return torch.tensor([values], dtype=torch.float64)
+
+
+@pytest.mark.parametrize(("name", "weak"), [("sgp+gpcns", 0.891259), ("trgp+gpcns", 0.891259), ("gpm+gpcns", 1)])
+def test_the_combined_cut(name, weak):
+    gradient, slanted = row(1, 0), features(1)._replace(basis_IK=row(0.5, 3**0.5 / 2).T)
+    first = one_layer(name, 2, [(gradient, slanted)], epsilon=0.99, alpha=5)
+    assert first.operators()["0"].strength_K.tolist() == [1, 1]
+
+    first.commit(first.remember({"0": (0 * gradient, features(0, 0))}))  # the same spaces, after a second task
+    basis, strength = vars(first.operators()["0"]).values()
+    assert_close(basis[:, 0].abs(), row(3**0.5 / 2, 0.5)[0])
+    assert strength.tolist() == pytest.approx([1, weak], abs=1e-6)
+
+
+def test_sgp_counts_a_feature_once_for_each_task_and_trgp_once():
+    tasks = [(row(0, 0, 1), features(1, 0, 0)), (row(0, 0, 0), features(1, 1, 0))]
+    settings = {"epsilon": 1, "alpha": 0}
+    assert_close(dense(one_layer("sgp+gpcns", 3, tasks, **settings)), diagonal(0, 1 - 0.5**0.5, 1 - 0.5**0.5))
+    assert_close(dense(one_layer("trgp+gpcns", 3, tasks, **settings)), diagonal(0, 0, 0))

@@ -53,11 +53,11 @@ def test_held_out_images_come_from_every_class_that_can_spare_one():
 
 def test_few_images_change_only_the_head(clip, tasks):
     classifier, frozen = ContinualClassifier.from_base(clip), ContinualClassifier.from_base(clip, num_train_epochs=0)
-    untrained = classifier.state.adapter
+    untrained = classifier.state.weights
     for task in tasks:
         assert classifier.learn(task).steps == frozen.learn(task).steps == 0
     assert_identical(state_of(classifier), state_of(frozen))
-    assert_identical(classifier.state.adapter, untrained)
+    assert_identical(classifier.state.weights, untrained)
     assert all("vision_model" in name and name.endswith("weight") for name in untrained)
     assert classifier.evaluate(colours()["test"])["accuracy"] == 100
 
@@ -69,8 +69,8 @@ def test_the_guard_scales_the_update_down_until_it_passes(verdicts, share, clip,
     def learn(verdicts):
         answers, classifier = iter(verdicts), start(clip, "soft_nullspace", {"guard": True})
         monkeypatch.setattr(Candidate, "improves_on", lambda *args: next(answers))
-        before = classifier.state.adapter
-        return classifier.learn(tasks[0]), {name: t - before[name] for name, t in classifier.state.adapter.items()}
+        before = classifier.state.weights
+        return classifier.learn(tasks[0]), {name: t - before[name] for name, t in classifier.state.weights.items()}
 
     (report, change), (_, whole) = learn(verdicts), learn([True])
     assert report.method["update_kept"] == share and f"kept {share:.0%}" in str(report)

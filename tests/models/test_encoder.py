@@ -25,8 +25,8 @@ def build(checkpoint, dtype):
     encoder = Encoder(
         Checkpoint.find(checkpoint), AutoModel.from_pretrained(checkpoint), config, torch.device("cpu"), dtype, seed=0
     )
-    state = {name: torch.randn_like(tensor) * 0.2 for name, tensor in encoder.adapter_state().items()}
-    encoder.load_adapter_state(state)
+    state = {name: torch.randn_like(tensor) * 0.2 for name, tensor in encoder.weights().items()}
+    encoder.load_weights(state)
     stock = get_peft_model(AutoModel.from_pretrained(checkpoint), config)
     set_peft_model_state_dict(stock, state)
     return TaskModel(encoder, encoder.tokenize(PROMPTS)), stock
