@@ -1,15 +1,13 @@
 """A conv net as a classifier holds it while it learns: the trunk, with the heads apart."""
 
-from collections.abc import Iterable
-from contextlib import ExitStack, nullcontext
-from typing import Any
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 
-from hf_nullspace.models.conv_layers import TaskNorm
 from hf_nullspace.models.conv_net import ConvNetConfig, task_columns
 from hf_nullspace.models.conv_trunks import ARCHITECTURES, Trunk
+from hf_nullspace.models.norm_statistics import norms_of
 from hf_nullspace.models.task_scaling import is_scaling, shape_scalings
 from hf_nullspace.models.weights import copy_to_cpu, require_fitting
 
@@ -30,10 +28,9 @@ class ConvEncoder(nn.Module):
             for layer in self.trunk.modules():
                 if isinstance(layer, nn.Conv2d | nn.Linear):
                     self.architecture.initialise(layer.weight)
-        self.norms = [module for module in self.trunk.modules() if isinstance(module, TaskNorm)]
         self.to(device).eval()
 
-    def embed_images(self, pixel_values: Tensor) -> Tensor:
+    def image_features(self, pixel_values: Tensor) -> Tensor:
         return self.trunk(pixel_values)
 
     def weights(self) -> dict[str, Tensor]:
@@ -43,30 +40,10 @@ class ConvEncoder(nn.Module):
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         shape_scalings(self, {key: tensor.shape for key, tensor in weights.items() if is_scaling(key)})
         num_tasks = next((len(tensor) for key, tensor in weights.items() if key.endswith(".task_mean")), 0)
-        for norm in self.norms:
+        for norm in norms_of(self.trunk):
             norm.task_mean, norm.task_var = (norm.weight.new_zeros(num_tasks, norm.num_features) for _ in range(2))
         require_fitting(weights, self.state_dict())
         self.load_state_dict(weights)
-
-    @torch.no_grad()
-    def add_statistics(self, batches: Iterable[Tensor]) -> None:
-        """Give each norm the mean and variance of its input on a new task's `pixel_values`, under the present view."""
-        sums = {norm: norm.weight.new_zeros(3, norm.num_features) for norm in self.norms}
-
-        def add(norm: Any, inputs: tuple[Tensor, ...]) -> None:
-            rows_NC = inputs[0].movedim(1, -1).flatten(0, -2)
-            sums[norm] += torch.stack([torch.ones_like(rows_NC[0]), rows_NC.mean(0), rows_NC.square().mean(0)])
-
-        self.eval()
-        with ExitStack() as stack:
-            for norm in self.norms:
-                stack.enter_context(norm.register_forward_pre_hook(add))
-            for pixel_values in batches if self.norms else ():
-                self.trunk(pixel_values)
-        for norm, (count_C, sum_C, squares_C) in sums.items():
-            mean_C = sum_C / count_C
-            norm.task_mean = torch.cat([norm.task_mean, mean_C[None]])
-            norm.task_var = torch.cat([norm.task_var, (squares_C / count_C - mean_C**2).clamp(min=0)[None]])
 
 
 class ConvTaskModel(nn.Module):
