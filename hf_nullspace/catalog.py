@@ -45,6 +45,11 @@ class MethodInfo:
     scores_unseen: bool = True
     """With a text tower, it can score classes that it has not learned, which forward transfer needs."""
     stores_images: bool = False
+    """As pixels or as embeddings."""
+    on_features: bool = False
+    """True for a method that leaves the backbone's adapters untrained, and trains a model of its own on embeddings."""
+    squashes_images: bool = False
+    """It resizes straight to a square, where the checkpoint would crop the centre."""
     in_own_loop: bool = True
     """False for a method that `protect` and `NullSpaceTrainer` cannot run by themselves."""
 
@@ -56,6 +61,12 @@ def _on(kind: str, **settings: Any) -> Defaults:
 def _gradients(**method_args: Any) -> Defaults:
     """On a conv net, the papers' final gradient is that of the last, short batch."""
     return {PRETRAINED: {"method_args": method_args}, CONV: {"method_args": {"samples": 14}}}
+
+
+def _frozen(**settings: Any) -> Defaults:
+    """Every model has an adapter. Here it is the smallest, and stays zero."""
+    adapter = {"adapter_towers": ["vision"], "adapter_layers": [0], "adapter_bottleneck": 1}
+    return {PRETRAINED: adapter | {"lr_scheduler_type": "constant", "warmup_steps": 0, "min_crop_area": 1} | settings}
 
 
 # The baselines of the DMNSP paper, whose memory grows as DMNSP's does.
@@ -77,6 +88,63 @@ METHODS = {
             "Projects adapter gradients through the null spaces of all vision layers",
             "dmnsp:DMNSP",
             _on(PRETRAINED),
+        ),
+        MethodInfo(
+            "moe4adapters",
+            "Two adapters in each layer, mixed by a router, with no protection",
+            "base:Method",
+            _on(PRETRAINED, adapter_experts=2, num_train_epochs=1),
+            in_own_loop=False,
+        ),
+        MethodInfo(
+            "moe4adapters+dmnsp",
+            "Those experts, under DMNSP's projection",
+            "dmnsp:DMNSP",
+            _on(PRETRAINED, adapter_experts=2, num_train_epochs=1),
+            in_own_loop=False,
+        ),
+        MethodInfo(
+            "rapf",
+            "One matrix on frozen embeddings, with old classes replayed from their Gaussians",
+            "rapf:RAPF",
+            _frozen(prompt="a good photo of a {}.", num_train_epochs=15, per_device_train_batch_size=64),
+            on_features=True,
+            in_own_loop=False,
+        ),
+        MethodInfo(
+            "clap4clip",
+            "Class vectors that attend to frozen embeddings and are sampled. Stores exemplars of old images",
+            "clap4clip:CLAP4CLIP",
+            _frozen(
+                optim="sgd",
+                learning_rate=1.6e-3,
+                lr_scheduler_type="cosine_with_min_lr",
+                lr_scheduler_kwargs={"min_lr_rate": 1e-3},
+                warmup_steps=0.3,
+                num_train_epochs=5,
+                per_device_train_batch_size=32,
+            ),
+            scores_unseen=False,
+            stores_images=True,
+            on_features=True,
+            in_own_loop=False,
+        ),
+        MethodInfo(
+            "proof",
+            "A projection per task on frozen embeddings, fused by attention. Stores exemplars of old images",
+            "proof:PROOF",
+            _frozen(
+                optim="sgd",
+                optim_args="momentum=0.9",
+                weight_decay=0.05,
+                num_train_epochs=10,
+                per_device_train_batch_size=64,
+            ),
+            scores_unseen=False,
+            stores_images=True,
+            on_features=True,
+            squashes_images=True,
+            in_own_loop=False,
         ),
         MethodInfo(
             "gpcns",

@@ -74,9 +74,9 @@ def compare(sequence: str, options: argparse.Namespace) -> list[float]:
         steps = sum(classifier.learn(task, assess=False).steps for task in load_tasks(sequence, options.cifar100, seed))
         z_ND = None if steps else untrained
         if z_ND is None:
-            z_ND = classifier.scorer.embed(decode_fitted(images, classifier.manifest.preprocessing)[0])
+            z_ND = classifier.scorer.features(decode_fitted(images, classifier.manifest.preprocessing)[0])
             untrained = untrained if steps else z_ND
-        result = 100 * float((classifier.scorer.head_with([])(z_ND).argmax(1).cpu() == labels).double().mean())
+        result = 100 * float((classifier.scorer.scores(z_ND).argmax(1) == labels).double().mean())
         print(json.dumps([sequence, contender, seed, result]), file=sys.stderr, flush=True)
         return result
 

@@ -26,7 +26,7 @@ class AdapterLesson(ImageLesson):
 
     def embed(self, rows: Tensor) -> Tensor:
         own = torch.tensor(own_share(range(len(rows))), dtype=torch.long)
-        part_BD = self.scorer.embed(self.pixels, rows[own], self.progress)
+        part_BD = torch.nn.functional.normalize(self.scorer.features(self.pixels, rows[own], self.progress), dim=-1)
         return total(part_BD.new_zeros(len(rows), part_BD.shape[1]).index_copy(0, own.to(part_BD.device), part_BD))
 
     def head(self) -> Head:

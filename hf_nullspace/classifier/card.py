@@ -12,7 +12,7 @@ from hf_nullspace.classifier.state import Manifest
 from hf_nullspace.files import shipped
 
 _ADAPTER = {
-    "network": "Bottleneck adapters and a head on a frozen backbone, whose biases and licence carry over",
+    "network": "A head and any trained adapters on a frozen backbone, whose biases and licence carry over",
     "arguments": "top_k=3",
     "loading": "To load the adapter alone with `PeftModel.from_pretrained`, first run `from hf_nullspace import "
     "NullSpaceAdapterConfig`; without that, PEFT fails with `KeyError: 'NULLSPACE'`.",

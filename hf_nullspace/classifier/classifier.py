@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from tqdm.auto import tqdm
 
-from hf_nullspace.catalog import DEFAULT_CHECKPOINT, DEFAULT_METHOD, with_defaults
+from hf_nullspace.catalog import DEFAULT_CHECKPOINT, DEFAULT_METHOD, method_info, with_defaults
 from hf_nullspace.classifier.hub import push_model
 from hf_nullspace.classifier.report import TaskReport, tally
 from hf_nullspace.classifier.scoring import Scorer
@@ -84,6 +84,8 @@ class ContinualClassifier:
         require_fitting_base(method, checkpoint, asdict(learner.config) | settings)
         config = model_settings.network(checkpoint)
         preprocessing = Preprocessing.from_processor(checkpoint.load_image_processor())
+        if method_info(method).squashes_images:
+            preprocessing = replace(preprocessing, resize=preprocessing.size)
         model = None if checkpoint.is_conv else checkpoint.load_model()
         # The number format is the machine's choice, except that a model asked to run in float32 stays so.
         kept = [*LEARNING_DEFAULTS, *(["bf16"] if settings.get("bf16") is False else [])]

@@ -2,8 +2,11 @@
 
 import os
 import re
+from functools import reduce
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import torch
 
 from hf_nullspace.classifier.state import ModelState
 from hf_nullspace.errors import UsageError, require
@@ -19,6 +22,10 @@ def export_model(state: ModelState, folder: str | os.PathLike[str]) -> None:
     if state.differs_by_task or not isinstance(adapter, NullSpaceAdapterConfig):
         instead = "AutoModel, after `import hf_nullspace.models`" if state.is_conv else "ContinualClassifier"
         raise UsageError(f"This model takes a pass of its own for each task, so it has no export. Use {instead}.")
+    require(
+        adapter.experts == 1 and state.shared.keys() <= {"map"},
+        f"An export has one adapter in each layer and a linear head, which this {manifest.method} model does not fit.",
+    )
     require(is_vacant(folder), f"{folder} is not empty. Export to a new folder; nothing in this one was touched.")
     require(len(manifest.classes) > 1, "A model needs two classes to be exported: a pipeline scores one by a sigmoid.")
     base = load_verified(manifest.base_model, manifest.base_model, manifest.base_fingerprint)
@@ -27,9 +34,11 @@ def export_model(state: ModelState, folder: str | os.PathLike[str]) -> None:
 
     targets = [name for name, _ in tower.named_modules() if re.fullmatch(adapter.target_modules, prefix + name)]
     layers = dict(name.rsplit(".", 1) for name in targets if not name.endswith(".mlp"))
+    # A map of the embedding, such as RAPF's, joins CLIP's own projection.
+    maps = [*state.shared.values(), *([base.visual_projection.weight] if hasattr(base, "visual_projection") else [])]
     config = NullSpaceClassifierConfig(
         vision_config=tower.config,
-        projection_dim=base.config.projection_dim if hasattr(base, "visual_projection") else None,
+        projection_dim=len(maps[0]) if maps else None,
         adapted_layers=layers,
         bottleneck=adapter.bottleneck,
         adapter_scale=adapter.scale,
@@ -42,8 +51,8 @@ def export_model(state: ModelState, folder: str | os.PathLike[str]) -> None:
     model = NullSpaceClassifier(config)
     model.tower.load_state_dict(tower.state_dict())
     model.classifier.load_state_dict(state.head)
-    if config.projection_dim:
-        model.projection.load_state_dict(base.visual_projection.state_dict())
+    if maps:
+        model.projection.load_state_dict({"weight": reduce(torch.matmul, maps)})
     for layer, module in zip(layers, model.adapters, strict=True):
         stored = f"base_model.model.{prefix}{layer}.mlp.nullspace_"
         module.load_state_dict({key: state.weights[stored + key] for key in module.state_dict()})

@@ -11,6 +11,7 @@ from transformers import TrainerCallback
 from hf_nullspace.catalog import method_info
 from hf_nullspace.classifier.adapter_lesson import AdapterLesson
 from hf_nullspace.classifier.conv_lesson import ConvLesson
+from hf_nullspace.classifier.feature_lesson import FeatureLesson
 from hf_nullspace.classifier.lesson import ImageLesson
 from hf_nullspace.classifier.report import MIN_TRIAL_IMAGES, TaskReport, tally
 from hf_nullspace.classifier.scoring import Scorer
@@ -42,9 +43,11 @@ def learn_task(
     require_fitting_base(old.method, old.base_model, settings)
     names, known = task.names_in(old.classes), set(old.classes)
     added = [name for name in names if name not in known]
+    frozen = method_info(old.method).on_features
     require(
-        not state.is_conv or added == names,
-        f"A conv net gives each task a head of its own, and has the classes {sorted(known & set(names))} already.",
+        added == names or not (state.is_conv or frozen),
+        f"The model has the classes {sorted(known & set(names))} already, and "
+        f"{'a conv net' if state.is_conv else old.method} cannot add images to a class.",
     )
     classes, prompts = old.classes + added, scorer.prompts_with(added)
     manifest = replace(old, classes=classes, prompts=prompts, tasks=old.tasks + _tasks(state, names, heads), results=[])
@@ -55,10 +58,12 @@ def learn_task(
     tasks_before = method.num_tasks
     with TemporaryDirectory() as scratch:
         settings = {"output_dir": scratch, **settings}
-        kind = ConvLesson if state.is_conv else AdapterLesson
+        kind = ConvLesson if state.is_conv else FeatureLesson if frozen else AdapterLesson
         lesson = kind(replace(scorer, state=state), method, len(old.tasks), task.images, labels, settings, callbacks)
         outcome = method.learn(lesson)
-    learned = replace(state, weights=scorer.encoder.weights(), head=outcome.head._asdict()).with_method(method)
+    learned = replace(
+        state, weights=scorer.encoder.weights(), head=outcome.head._asdict(), shared=outcome.shared
+    ).with_method(method)
     estimate = outcome.old_accuracy
     report = TaskReport(
         images_per_class=dict(zip(names, task.labels.bincount().tolist(), strict=True)),
@@ -89,7 +94,7 @@ def _accuracy(lesson: ImageLesson, outcome: Outcome, scorer: Scorer, assess: boo
         rows = torch.randperm(len(lesson.labels), generator=lesson.generator())[:_REPORT_SAMPLE]
         labels = lesson.labels[rows]
         tasks = torch.tensor(manifest.class_tasks)[labels] if state.is_conv else None
-        trial = Trial(labels, scorer.logits(lesson.pixels[rows], tasks).argmax(1))
+        trial = Trial(labels, lesson.logits(scorer, rows, tasks).argmax(1))
     if trial is None or len(trial.labels) < MIN_TRIAL_IMAGES or len(manifest.classes) < 2:
         return None
     pairs = sorted(zip(trial.labels.tolist(), trial.predictions.tolist(), strict=True))

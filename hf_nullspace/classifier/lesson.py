@@ -62,6 +62,10 @@ class ImageLesson:
     def timed(self) -> AbstractContextManager[None]:
         return self.stopwatch.measure("memory")
 
+    def logits(self, learned: Scorer, rows: Tensor, tasks: Tensor | None) -> Tensor:
+        """Of some of the task's images, under the state that the task has led to."""
+        return learned.logits(self.pixels[rows], tasks)
+
     def _fit(self, trainer_class: type[TaskTrainer], model: nn.Module, rows: Tensor, labels: Tensor) -> Probe:
         """Train on these rows, less those that the settings set aside for validation."""
         settings = self.settings

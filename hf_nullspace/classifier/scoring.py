@@ -8,6 +8,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from hf_nullspace.classifier.state import ModelState
+from hf_nullspace.methods import method_class
 from hf_nullspace.models.conv_encoder import ConvEncoder
 from hf_nullspace.models.encoder import Encoder
 from hf_nullspace.models.head import Head
@@ -27,8 +28,8 @@ class Scorer:
         return self.state.manifest.preprocessing(batch)
 
     @torch.no_grad()
-    def embed(self, pixels_BHWC: Tensor, rows: Tensor | None = None, progress: bool = False) -> Tensor:
-        """The embeddings of decoded images, or of some rows of them, on the model's device."""
+    def features(self, pixels_BHWC: Tensor, rows: Tensor | None = None, progress: bool = False) -> Tensor:
+        """The raw embeddings of decoded images, or of some rows of them, on the model's device."""
         device = self.encoder.device
         # On a CPU a few images at a time are fastest: their activations stay in cache.
         size = self.batch_size or (256 if device.type != "cpu" else 64 if self.state.is_conv else 4)
@@ -38,7 +39,7 @@ class Scorer:
         starts = range(0, len(rows), size)
         for start in tqdm(starts, "Embedding", unit="batch", leave=False, delay=1, disable=not progress):
             batch = self.pixel_values(pixels_BHWC, rows[start : start + size])
-            z_BD[start : start + size] = self.encoder.embed_images(batch)
+            z_BD[start : start + size] = self.encoder.image_features(batch)
         return z_BD
 
     def logits(self, pixels_BHWC: Tensor, tasks_B: Tensor | None = None, progress: bool = False) -> Tensor:
@@ -47,17 +48,26 @@ class Scorer:
         Args:
             tasks_B: Each image's task, for a task-incremental model. Other tasks' classes get −∞.
         """
-        head, manifest = self.head_with([]), self.state.manifest
+        manifest = self.state.manifest
         if not self.state.differs_by_task:
-            return head(self.embed(pixels_BHWC, progress=progress)).cpu()
+            return self.scores(self.features(pixels_BHWC, progress=progress))
         logits_BC = torch.full((len(pixels_BHWC), len(manifest.classes)), -torch.inf)
         owners_C = torch.tensor(manifest.class_tasks)
         for task in owners_C.unique().tolist():
             rows = torch.arange(len(pixels_BHWC)) if tasks_B is None else torch.nonzero(tasks_B == task)[:, 0]
             with viewing(task):
-                own_BC = head(self.embed(pixels_BHWC, rows, progress)).cpu()
+                own_BC = self.scores(self.features(pixels_BHWC, rows, progress))
             logits_BC[rows] = own_BC.where(owners_C == task, logits_BC[rows])
         return logits_BC
+
+    def scores(self, z_BD: Tensor, head: Head | None = None) -> Tensor:
+        """The logits of raw embeddings, on the CPU. `head` is one from `head_with`."""
+        state, device = self.state, self.encoder.device
+        head = head or self.head_with([])
+        if state.is_conv:
+            return head(z_BD).cpu()
+        shared = {key: tensor.to(device) for key, tensor in state.shared.items()}
+        return method_class(state.manifest.method).scores(z_BD.to(device), head, shared).cpu()
 
     def head_with(self, unseen: Sequence[str]) -> Head:
         """The head of the classes by id, followed by classes that were not learned, which are scored by their names."""

@@ -94,6 +94,8 @@ class ModelSettings:
     adapter_bottleneck: int = NullSpaceAdapterConfig.bottleneck
     adapter_dropout: float = NullSpaceAdapterConfig.dropout
     adapter_bias: bool = NullSpaceAdapterConfig.use_bias
+    adapter_experts: int = NullSpaceAdapterConfig.experts
+    adapter_top_k: int = NullSpaceAdapterConfig.top_k
     scramble_pixels: bool = False
 
     def __post_init__(self) -> None:
@@ -107,6 +109,8 @@ class ModelSettings:
             bottleneck=self.adapter_bottleneck,
             dropout=self.adapter_dropout,
             use_bias=self.adapter_bias,
+            experts=self.adapter_experts,
+            top_k=self.adapter_top_k,
         )
 
     def network(self, base: Checkpoint) -> NullSpaceAdapterConfig | ConvNetConfig:
@@ -123,7 +127,8 @@ class ModelSettings:
     def of(cls, prompt: str, config: NullSpaceAdapterConfig | ConvNetConfig) -> "ModelSettings":
         if isinstance(config, ConvNetConfig):
             return cls(scramble_pixels=config.scramble_pixels)
-        return cls(prompt, config.towers, config.layers, config.bottleneck, config.dropout, config.use_bias)
+        sizes = (config.bottleneck, config.dropout, config.use_bias, config.experts, config.top_k)
+        return cls(prompt, config.towers, config.layers, *sizes)
 
 
 def require_fitting_base(method: str, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
@@ -145,6 +150,7 @@ def require_fitting_base(method: str, checkpoint: Checkpoint, settings: Mapping[
 def training_types() -> dict[str, Any]:
     """The type of every training setting. Left at None, some suit themselves to the job."""
     types = field_types(TrainingArguments) | {key: type(value) for key, value in _OWN_DEFAULTS.items()}
+    types["feature_cache"] = bool
     optional = ("bf16", "torch_compile", "per_device_train_batch_size", "warmup_steps")
     return types | {key: types[key] | None for key in optional}
 
@@ -236,7 +242,11 @@ def training_arguments(
         | suit_to_data(settings, hardware, num_images)
     )
     # The layers are compiled one by one, where `Trainer` would compile the model whole and again for each task.
-    values = {key: value for key, value in values.items() if not key.startswith(("torch_compile", *_OWN_DEFAULTS))}
+    values = {
+        key: value
+        for key, value in values.items()
+        if not key.startswith(("torch_compile", "feature_cache", *_OWN_DEFAULTS))
+    }
     for key in ("seed", "data_seed"):
         if values[key] is not None:
             values[key] = task_seed(values[key], task)

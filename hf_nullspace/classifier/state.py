@@ -78,6 +78,8 @@ class ModelState:
     """Empty until there is a class."""
     memory: Callable[[], Memory]
     """The method's `state_dict`. It is a function, so that predicting need not download it."""
+    shared: dict[str, Tensor] = field(default_factory=dict)
+    """The part of the head that belongs to no one class."""
 
     @property
     def is_conv(self) -> bool:
@@ -145,13 +147,16 @@ class ModelState:
             results=[],
         )
         method = self.method()
-        method.forget_class(class_id)
+        if not manifest.withheld_images:
+            method.forget_class(class_id)
         head = {key: tensor[kept] for key, tensor in self.head.items()}
         return replace(self, manifest=manifest, head=head).with_method(method)
 
     def info(self) -> dict[str, Any]:
         manifest = self.manifest
-        to_predict = sum(tensor.nbytes for tensor in [*self.weights.values(), *self.head.values()])
+        to_predict = sum(
+            tensor.nbytes for tensor in [*self.weights.values(), *self.head.values(), *self.shared.values()]
+        )
         return {
             "base_model": manifest.base_model.name_or_path,
             "base_revision": manifest.base_model.revision,

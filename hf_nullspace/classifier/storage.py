@@ -33,7 +33,7 @@ _MANIFEST, _ADAPTER_CONFIG, _CARD = "nullspace_config.json", "adapter_config.jso
 _ADAPTER, _HEAD, _MEMORY = "adapter_model.safetensors", "head.safetensors", "memory.safetensors"
 _CONV, _CONV_CONFIG, _PROCESSOR = "model.safetensors", "config.json", "preprocessor_config.json"
 _FILES = (_MANIFEST, _ADAPTER_CONFIG, _CARD, _ADAPTER, _HEAD, _MEMORY, _CONV, _CONV_CONFIG, _PROCESSOR)
-_CONV_HEAD = "classifier.weight"
+_CONV_HEAD, _SHARED = "classifier.weight", "shared/"
 _UNDO = "undo"
 
 
@@ -127,7 +127,8 @@ def _network_files(state: ModelState) -> tuple[dict[str, dict[str, Tensor]], dic
     if isinstance(config, NullSpaceAdapterConfig):
         adapter = {name: tensor for name, tensor in state.weights.items() if name not in scalings}
         config = replace(config, base_model_name_or_path=base.name_or_path, revision=base.revision, inference_mode=True)
-        return {_ADAPTER: adapter, _HEAD: state.head | scalings}, {_ADAPTER_CONFIG: config.to_dict()}
+        shared = {_SHARED + name: tensor for name, tensor in state.shared.items()}
+        return {_ADAPTER: adapter, _HEAD: state.head | shared | scalings}, {_ADAPTER_CONFIG: config.to_dict()}
     config = ConvNetConfig(
         config.backbone,
         manifest.task_sizes,
@@ -186,9 +187,10 @@ def _read_state(locate: Callable[[str], Path], source: str) -> ModelState:
         adapter_values = parse(_ADAPTER_CONFIG) | {"inference_mode": False}
         config, head = _validated(NullSpaceAdapterConfig, adapter_values, f"{source}/{_ADAPTER_CONFIG}"), tensors(_HEAD)
         weights = tensors(_ADAPTER) | {name: head.pop(name) for name in list(head) if is_scaling(name)}
+    shared = {name.removeprefix(_SHARED): head.pop(name) for name in list(head) if name.startswith(_SHARED)}
     counts = len(manifest.classes), len(manifest.prompts), len(head.get("bias", ()))
     require(len(set(counts)) == 1, "{} is damaged: {} classes, {} prompts and {} head rows.".format(source, *counts))
-    return ModelState(manifest, config, weights, head, cache(partial(tensors, _MEMORY)))
+    return ModelState(manifest, config, weights, head, cache(partial(tensors, _MEMORY)), shared)
 
 
 def _validated(kind: Any, values: Any, where: str) -> Any:

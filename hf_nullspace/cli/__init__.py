@@ -8,6 +8,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from typing import Any
 
 from hf_nullspace.catalog import METHODS
 from hf_nullspace.cli.parser import parse_command
@@ -36,9 +37,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _list(args: Namespace) -> None:
-    methods = [{"name": info.name, "description": info.description} for info in METHODS.values()]
+    methods: list[dict[str, Any]] = [
+        {"name": m.name, "description": m.description, "backbones": [*m.backbones], "stores_images": m.stores_images}
+        for m in METHODS.values()
+    ]
     entries = methods if args.what == "methods" else describe_recipes()
-    print(json.dumps(entries, indent=2) if args.json else format_table([[*entry.values()] for entry in entries], "<"))
+    rows = [[entry["name"], entry["description"]] for entry in entries]
+    print(json.dumps(entries, indent=2) if args.json else format_table(rows, "<"))
 
 
 def _run(args: Namespace) -> None:

@@ -56,7 +56,7 @@ def split_tasks(
 
     column = find_label_column(dataset["train"].features, label_column)
     names, ids = read_labels(dataset, column, rename_classes)
-    order = _resolve_order(class_order, names)[:max_classes]
+    order = resolve_order(class_order, names)[:max_classes]
     groups = _share_out(order, num_tasks, initial_classes)
     positions = np.full(len(names), -1)
     positions[order] = np.arange(len(order))
@@ -85,7 +85,14 @@ def hold_out(train: Dataset, label_column: str, per_class: int | None, seed: int
     return DatasetDict({"train": train.select(np.flatnonzero(~held)), "test": train.select(np.flatnonzero(held))})
 
 
-def _resolve_order(class_order: ClassOrder, names: list[str]) -> list[int]:
+def split_by_permutation(whole: Dataset, seed: int) -> DatasetDict:
+    """The first four fifths of `RandomState(seed).permutation` of the rows train, and the rest test."""
+    train, test = np.split(np.random.RandomState(seed).permutation(len(whole)), [len(whole) * 4 // 5])
+    return DatasetDict({"train": whole.select(np.sort(train)), "test": whole.select(np.sort(test))})
+
+
+def resolve_order(class_order: ClassOrder, names: list[str]) -> list[int]:
+    """The class ids in the order that `split_tasks` describes."""
     if class_order is None:
         return list(range(len(names)))
     if isinstance(class_order, int):

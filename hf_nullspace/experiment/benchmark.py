@@ -11,8 +11,9 @@ from datasets import Dataset, DatasetDict, Features
 from hf_nullspace.data.columns import find_image_column, find_label_column, read_labels
 from hf_nullspace.data.folders import TEST_SPLITS
 from hf_nullspace.data.sources import load_source
-from hf_nullspace.data.splits import hold_out, split_tasks
+from hf_nullspace.data.splits import hold_out, resolve_order, split_by_permutation, split_tasks
 from hf_nullspace.errors import require, unknown
+from hf_nullspace.experiment.class_names import benchmark_names, names_in_column
 
 logger = logging.getLogger(__name__)
 
@@ -25,9 +26,13 @@ class DataSettings:
     dataset_revision: str | None = None
     image_column: str | None = None
     label_column: str | None = None
+    name_column: str | None = None
     train_split: str | None = None
     test_split: str | None = None
+    resplit_seed: int | None = None
     rename_classes: dict[str, str] | None = None
+    wordnet_names: list[str] | None = None
+    clean_names: bool = False
     expected_classes: int | None = None
     expected_train_images: int | None = None
     expected_test_images: int | None = None
@@ -40,10 +45,13 @@ class DataSettings:
     validation_per_class: int | None = None
     split_seed: int = 0
     eval_batch_statistics: bool = False
+    residual_samples: int = 64
 
     def __post_init__(self) -> None:
         require(self.dataset_name, "The recipe has no dataset_name.")
-        require(0 <= self.split_seed < 2**32, f"split_seed={self.split_seed} must lie in [0, 2**32).")
+        for key, seed in {"split_seed": self.split_seed, "resplit_seed": self.resplit_seed or 0}.items():
+            require(0 <= seed < 2**32, f"{key}={seed} must lie in [0, 2**32).")
+        require(self.residual_samples >= 0, f"residual_samples={self.residual_samples} must not be negative.")
         held = self.validation_per_class
         require(held is None or held >= 1, f"validation_per_class={held} must be at least 1.")
 
@@ -74,6 +82,8 @@ def load_benchmark(settings: DataSettings, hints: Mapping[str, Any]) -> Benchmar
 
     dataset = load_source(settings.dataset_name, settings.dataset_revision, check=columns)
     train_split = choice("train_split", dataset) or "train"
+    if settings.resplit_seed is not None and len(dataset) == 1 and not settings.train_split:
+        (train_split,) = dataset
     usual = [name for name in TEST_SPLITS if name in dataset and name != train_split]
     test_split = choice("test_split", dataset) or next(iter(usual), None)
     for key, name in {"train_split": train_split, "test_split": test_split}.items():
@@ -82,7 +92,16 @@ def load_benchmark(settings: DataSettings, hints: Mapping[str, Any]) -> Benchmar
     require(train_split != test_split, f"train_split and test_split are both {train_split!r}.")
     train, test = dataset[train_split], dataset.get(test_split)
     image_column, label_column = columns(train.features)
-    _check_sizes(settings, train, test, label_column)
+    labels_found = read_labels({"train": train, **({"test": test} if test else {})}, label_column)[0]
+    name_column = choice("name_column", train.features)
+    renames = (names_in_column(train, label_column, name_column) if name_column else {}) | (
+        settings.rename_classes or {}
+    )
+    renames = benchmark_names(labels_found, renames, settings.wordnet_names, settings.clean_names)
+    names_by_id = list(renames.values())
+    if test is None and settings.resplit_seed is not None:
+        train, test = split_by_permutation(train, settings.resplit_seed).values()
+    _check_sizes(settings, len(names_by_id), train, test)
 
     if settings.validation_per_class or test is None:
         if not settings.validation_per_class:
@@ -94,12 +113,12 @@ def load_benchmark(settings: DataSettings, hints: Mapping[str, Any]) -> Benchmar
         splits.select_columns([image_column, label_column]),
         settings.num_tasks,
         initial_classes=settings.initial_classes,
-        class_order=settings.class_order,
+        class_order=[names_by_id[class_id] for class_id in resolve_order(settings.class_order, names_by_id)],
         max_classes=settings.max_classes,
         max_train_per_class=settings.max_train_per_class,
         max_eval_per_class=settings.max_eval_per_class,
         label_column=label_column,
-        rename_classes=settings.rename_classes,
+        rename_classes=renames,
         seed=settings.split_seed,
     )
 
@@ -109,15 +128,20 @@ def load_benchmark(settings: DataSettings, hints: Mapping[str, Any]) -> Benchmar
         absent = np.setdiff1d(np.arange(len(names)), np.concatenate([ids[split] for ids in labels]))
         require(not len(absent), f"These classes have no {split} image: {[names[i] for i in absent[:10]]}.")
     found = replace(
-        settings, image_column=image_column, label_column=label_column, train_split=train_split, test_split=test_split
+        settings,
+        image_column=image_column,
+        label_column=label_column,
+        name_column=name_column,
+        train_split=train_split,
+        test_split=test_split,
     )
     class_names = [[names[i] for i in np.unique(ids["train"])] for ids in labels]
     return Benchmark(found, tasks, class_names, [ids["test"] for ids in labels])
 
 
-def _check_sizes(settings: DataSettings, train: Dataset, test: Dataset | None, label_column: str) -> None:
+def _check_sizes(settings: DataSettings, num_classes: int, train: Dataset, test: Dataset | None) -> None:
     sizes = {
-        "expected_classes": len(read_labels({"train": train}, label_column)[0]),
+        "expected_classes": num_classes,
         "expected_train_images": len(train),
         "expected_test_images": len(test or ()),
     }

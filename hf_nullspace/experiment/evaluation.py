@@ -1,5 +1,6 @@
 """Filling in the accuracy matrix. Every test image counts exactly once, on any number of processes."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -9,8 +10,10 @@ from torch import Tensor
 
 from hf_nullspace.catalog import method_info
 from hf_nullspace.classifier.classifier import ContinualClassifier
+from hf_nullspace.classifier.features import FrozenFeatures
 from hf_nullspace.data.cache import decode, keep_near, whole_batches
 from hf_nullspace.data.columns import find_image_column, image_sources
+from hf_nullspace.data.images import ImageSource
 from hf_nullspace.experiment.benchmark import Benchmark
 from hf_nullspace.models.conv_net import task_columns
 from hf_nullspace.models.task_view import viewing
@@ -28,21 +31,24 @@ class Rows(NamedTuple):
 
 
 class Evaluator:
-    """For class-incremental runs. Holds this process's share of the test images, decoded once."""
+    """For class-incremental runs. It embeds this process's share of the images anew only if the weights change."""
 
     def __init__(self, classifier: ContinualClassifier, benchmark: Benchmark, progress: bool) -> None:
         self.classifier, self.progress = classifier, progress
         self.names = [name for task in benchmark.class_names for name in task]
         self.class_counts = list(accumulate(map(len, benchmark.class_names)))
         self.sizes = benchmark.test_sizes
+        shares = [list(own_share(range(size))) for size in self.sizes]
+        tests = [task["test"].select(rows) for task, rows in zip(benchmark.tasks, shares, strict=True)]
+        self.labels = [torch.tensor(labels[rows]) for labels, rows in zip(benchmark.test_labels, shares, strict=True)]
+        self._weights, info = classifier.state.weights, method_info(classifier.manifest.method)
         self.pixels: list[Tensor] = []
-        self.labels: list[Tensor] = []
-        for task, labels in zip(benchmark.tasks, benchmark.test_labels, strict=True):
-            rows = list(own_share(range(len(labels))))
-            self.pixels.append(_decode(task["test"].select(rows), classifier, progress))
-            self.labels.append(torch.tensor(labels[rows]))
         self._embeddings: list[Tensor] = []
-        self._weights = classifier.state.weights
+        if info.trains and not info.on_features:
+            self.pixels = [_decode(test, classifier, progress) for test in tests]
+        else:
+            frozen = FrozenFeatures(classifier.scorer, classifier.settings["feature_cache"], progress)
+            self._embeddings = [frozen.images(_sources(test), range(len(test))) for test in tests]
 
     def untrained(self) -> tuple[list[float | None] | None, float | None]:
         """The accuracy on each task j among the classes of tasks 0 … j, and on all images among all classes."""
@@ -66,9 +72,9 @@ class Evaluator:
         if not all(torch.equal(tensor, self._weights[name]) for name, tensor in classifier.state.weights.items()):
             self._embeddings, self._weights = [], classifier.state.weights
         for pixels in self.pixels[len(self._embeddings) : num_tasks]:
-            self._embeddings.append(scorer.embed(pixels, progress=self.progress))
+            self._embeddings.append(scorer.features(pixels, progress=self.progress))
         head = scorer.head_with(self.names[len(classifier.classes) : self.class_counts[num_tasks - 1]])
-        return [head(z_BD).cpu() for z_BD in self._embeddings[:num_tasks]]
+        return [scorer.scores(z_BD, head) for z_BD in self._embeddings[:num_tasks]]
 
     def _row(self, logits: list[Tensor], task: int) -> list[float | None]:
         return _per_cent(self._correct(logits, task), self.sizes)
@@ -108,14 +114,17 @@ class TaskEvaluator:
             order = torch.randperm(self.sizes[task], generator=torch.Generator().manual_seed(0))
             with viewing(task, batch_statistics):
                 for rows in own_share(whole_batches(order, _PAPER_BATCH)):
-                    logits_BC = head(encoder.embed_images(scorer.pixel_values(self.pixels[task], rows))).cpu()
+                    logits_BC = head(encoder.image_features(scorer.pixel_values(self.pixels[task], rows))).cpu()
                     counts[task] += (logits_BC[:, columns].argmax(1) + columns.start == self.labels[task][rows]).sum()
         return _per_cent(total(counts).tolist(), self.sizes)
 
 
+def _sources(test: Dataset) -> Sequence[ImageSource]:
+    return image_sources(test, find_image_column(test.features))
+
+
 def _decode(test: Dataset, classifier: ContinualClassifier, progress: bool) -> Tensor:
-    sources = image_sources(test, find_image_column(test.features))
-    return keep_near(decode(sources, classifier.manifest.preprocessing, progress), classifier.encoder.device)
+    return keep_near(decode(_sources(test), classifier.manifest.preprocessing, progress), classifier.encoder.device)
 
 
 def _per_cent(counts: list[int], sizes: list[int]) -> list[float | None]:

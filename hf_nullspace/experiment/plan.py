@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hf_nullspace.catalog import DEFAULT_CHECKPOINT, DEFAULT_METHOD, with_defaults
+from hf_nullspace.catalog import DEFAULT_CHECKPOINT, DEFAULT_METHOD, method_info, with_defaults
 from hf_nullspace.classifier.hub import prepare_repo
 from hf_nullspace.classifier.settings import (
     LEARNING_DEFAULTS,
@@ -18,6 +18,7 @@ from hf_nullspace.classifier.settings import (
 )
 from hf_nullspace.errors import UsageError, require
 from hf_nullspace.experiment.benchmark import Benchmark, DataSettings, load_benchmark
+from hf_nullspace.experiment.class_names import are_wordnet_ids
 from hf_nullspace.experiment.recipes import Recipe, RunSettings
 from hf_nullspace.experiment.results import holds_run, read_results
 from hf_nullspace.files import is_vacant
@@ -59,7 +60,7 @@ def make_plan(recipe: Recipe) -> Plan:
     upload = take(Upload, values)
     run, model, data = take(RunSettings, values), take(ModelSettings, values), take(DataSettings, values)
     method_args = asdict(create_method(run.method, run.method_args).config)
-    training = LEARNING_DEFAULTS | check_training(values)
+    training = LEARNING_DEFAULTS | {"feature_cache": True} | check_training(values)
     training["output_dir"] = training.get("output_dir") or f"runs/{recipe.name}"
     hardware = Hardware.choose(training)
     training_arguments(training, hardware)
@@ -74,6 +75,13 @@ def make_plan(recipe: Recipe) -> Plan:
     require(checkpoint.is_conv or not data.eval_batch_statistics, "eval_batch_statistics is for the conv nets.")
     run = RunSettings(run.model_name_or_path, checkpoint.revision, run.method, method_args)
     benchmark = load_benchmark(data, recipe.hints)
+    require(
+        not (
+            checkpoint.has_text and method_info(run.method).scores_by_text and are_wordnet_ids(benchmark.class_names[0])
+        ),
+        f"{run.method} scores classes by name, and these are WordNet ids, such as {benchmark.class_names[0][0]}. "
+        "Name them with rename_classes, or with one of wordnet_names for each class.",
+    )
     num_images = sum(len(task["train"]) for task in benchmark.tasks)
     training["torch_compile"] = not checkpoint.is_conv and wants_compiling(training, hardware, num_images)
 

@@ -20,7 +20,7 @@ _TIED = {
     "dataset_name": ("dataset_revision", "expected_classes", "expected_train_images", "expected_test_images"),
     "method": ("method_args",),
 }
-_LAYOUT = ("image_column", "label_column", "train_split", "test_split")
+_LAYOUT = ("image_column", "label_column", "name_column", "train_split", "test_split")
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ class Results:
             "saved_model_metrics": summarize(saved, self.test_sizes, self.initial_accuracy, joint=joint),
             **vars(self),
             "seconds": {kind: sum(part.get(kind, 0.0) for part in parts) for kind in kinds},
+            "residuals": [record["residuals"] for record in self.history],
             "stored_images": self.history[-1]["stored_images"],
             "state_bytes": self.history[-1]["state_bytes"],
             "peak_memory_bytes": max(record["peak_memory_bytes"] for record in self.history),

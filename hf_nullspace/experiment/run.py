@@ -10,7 +10,7 @@ from datasets import concatenate_datasets
 from hf_nullspace.catalog import method_info
 from hf_nullspace.classifier.classifier import ContinualClassifier
 from hf_nullspace.classifier.hub import push_model
-from hf_nullspace.classifier.state import Result
+from hf_nullspace.classifier.state import ModelState, Result
 from hf_nullspace.classifier.storage import holds_model, open_model
 from hf_nullspace.data.sources import public_name
 from hf_nullspace.errors import require
@@ -18,6 +18,7 @@ from hf_nullspace.experiment.evaluation import Evaluator, TaskEvaluator
 from hf_nullspace.experiment.plan import Plan, make_plan
 from hf_nullspace.experiment.progress import RunProgress
 from hf_nullspace.experiment.recipes import Recipe
+from hf_nullspace.experiment.residuals import residuals
 from hf_nullspace.experiment.results import Results, peak_memory_bytes, read_results
 from hf_nullspace.metrics import step_accuracy
 from hf_nullspace.runtime.distributed import barrier, rank, world_size
@@ -58,10 +59,11 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
     barrier()  # every process has read the folder before the first one writes to it
 
     show = rank() == 0 and not plan.training.get("disable_tqdm")
-    evaluator = (TaskEvaluator if is_conv else Evaluator)(classifier, benchmark, show)
+    stopwatch = Stopwatch()
+    with stopwatch.measure("eval"):
+        evaluator = (TaskEvaluator if is_conv else Evaluator)(classifier, benchmark, show)
     with RunProgress(plan, lessons[done:], resumed=results is not None, show=show) as progress:
         if results is None:
-            stopwatch = Stopwatch()
             with stopwatch.measure("eval"):
                 initial, zero_shot = evaluator.untrained()
             progress.finish_stage()
@@ -74,10 +76,12 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
         for lesson in lessons[done:]:
             data = concatenate_datasets([benchmark.tasks[task]["train"] for task in lesson])
             heads = [len(names) for names in benchmark.class_names] if joint and is_conv else None
+            before = classifier.state
             report = classifier.learn(data, callbacks=[progress], assess=False, heads=heads)
             stopwatch = Stopwatch(report.seconds)
             with stopwatch.measure("eval"):
                 row, saved_row = evaluator.after(lesson[-1])
+                moved = _residuals(plan, classifier, before, lesson.start)
             progress.finish_stage()
             results.accuracy_matrix.append(row)
             results.history.append(
@@ -85,6 +89,7 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
                 | {
                     "seconds": {**stopwatch.seconds, "total": perf_counter() - clock},
                     "saved_model_accuracy": saved_row,
+                    "residuals": moved,
                     "stored_images": classifier.manifest.stored_images,
                     "state_bytes": classifier.manifest.memory_bytes,
                     "peak_memory_bytes": peak_memory_bytes(classifier.encoder.device),
@@ -103,6 +108,13 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
                 "Task %d of %d: %.1f%% on %d classes", lesson.stop, num_tasks, accuracy, len(classifier.classes)
             )
     return content
+
+
+def _residuals(plan: Plan, classifier: ContinualClassifier, before: ModelState, task: int) -> dict[str, float] | None:
+    info, samples = method_info(plan.run.method), plan.benchmark.settings.residual_samples
+    if not (task and samples and info.trains and not info.on_features):
+        return None
+    return residuals(classifier, before, plan.benchmark.tasks[task - 1]["test"], samples)
 
 
 def _start(plan: Plan) -> tuple[ContinualClassifier, Results | None]:

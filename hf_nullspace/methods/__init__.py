@@ -10,10 +10,14 @@ from hf_nullspace.methods.base import Method
 from hf_nullspace.settings import build
 
 
-def create_method(name: str, method_args: Mapping[str, Any] | None = None) -> Method:
+def method_class(name: str) -> type[Method]:
     module, class_name = method_info(name).path.split(":")
-    method_class = getattr(import_module(f"{__name__}.{module}"), class_name)
-    return method_class(build(method_class.Config, method_args or {}, f"setting of {name}"))
+    return getattr(import_module(f"{__name__}.{module}"), class_name)
+
+
+def create_method(name: str, method_args: Mapping[str, Any] | None = None) -> Method:
+    kind = method_class(name)
+    return kind(build(kind.Config, method_args or {}, f"setting of {name}"))
 
 
 def create_training_method(name: str, method_args: Mapping[str, Any] | None = None) -> Method:

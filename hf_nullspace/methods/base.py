@@ -1,16 +1,18 @@
 """The hooks that make up a method."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from hf_nullspace.errors import require
 from hf_nullspace.methods.layers import named_modules, require_same_layers
 from hf_nullspace.methods.lesson import Outcome
 from hf_nullspace.methods.probe import Probe
+from hf_nullspace.models.experts import GatedUp
 from hf_nullspace.models.head import Head
 from hf_nullspace.runtime.distributed import from_main
 from hf_nullspace.subspace.projector import Projector
@@ -33,6 +35,8 @@ class Progress(NamedTuple):
     """Of the task's budget of steps."""
     rate: float = 1.0
     """The learning rate, as a share of the one that was set."""
+    steps: int = 1
+    """In an epoch."""
 
 
 class Method:
@@ -70,6 +74,10 @@ class Method:
     def rate_factors(self) -> dict[Tensor, float]:
         """Parameters that train at a multiple of the learning rate."""
         return {}
+
+    def rate_in(self, epoch: int, epochs: float) -> float:
+        """A factor on a classifier's learning rate, for a published schedule that `TrainingArguments` cannot state."""
+        return 1.0
 
     def loss(self, batch: Any, loss_fn: Callable[[Any], Tensor]) -> Tensor:
         """The training loss, given the model's own."""
@@ -112,6 +120,11 @@ class Method:
                 self.end_task(probe)
         return Outcome(lesson.head())
 
+    @staticmethod
+    def scores(z_BD: Tensor, head: Head, shared: Mapping[str, Tensor]) -> Tensor:
+        """The logits for a pretrained backbone's raw embeddings, from the `Outcome` of the last task."""
+        return head(nn.functional.normalize(z_BD, dim=1))
+
     def stored_images(self) -> int:
         """How many training images the memory holds, as pixels or as embeddings."""
         return 0
@@ -122,6 +135,12 @@ class Method:
 
     def forget_class(self, class_id: int) -> None:
         """Drop what the memory holds of a class. Later ids move down by one."""
+
+    def drop_rows(self, class_id: int, keys: Iterable[str]) -> None:
+        """Take a class out of those tensors of the memory that have a row for each."""
+        self.memory = self.memory | {
+            key: torch.cat([self.memory[key][:class_id], self.memory[key][class_id + 1 :]]) for key in keys
+        }
 
     def end_task(self, probe: Probe) -> None:
         self.release()
@@ -152,6 +171,8 @@ class LayerMethod(Method):
     def before_task(self, model: nn.Module) -> None:
         require_same_layers((key.partition("/")[0] for key in self.memory), dict(named_modules(model)))
         self.layers = self.config.layers(model)
+        mixed = any(isinstance(layer, GatedUp) for layer in self.layers.values())
+        require(not mixed, "Of the projection methods, only DMNSP protects an adapter of several experts.")
         self.norm_parameters = self.config.norm_parameters(model)
         self.release()
         # Running statistics would drift to the new task's, whatever happens to the weights.

@@ -1,7 +1,7 @@
 """DMNSP: dynamic multi-layer null space projection (Kang, Wang, Wu, Feng, Li, Gao and Li, ICCV 2025).
 
 It protects the bottleneck adapters of a vision tower, whose layers all have one width d (I below).
-docs/methods.md lists the departures from the authors' code.
+docs/methods/dmnsp.md lists the departures from the authors' code.
 """
 
 import math
@@ -53,7 +53,7 @@ class DMNSP(Method):
         Q_k = (1/T) Σ_t (I − U_k,t U_k,tᵀ)      M = Q_1 Q_2 ⋯ Q_L
 
     and in layer j, grad(down) ← c_j · grad(down) · M and grad(up) ← c_j · Mᵀ · grad(up). Biases and the text tower
-    are free.
+    are free. A layer's experts share its statistics, which are those of their mixed output, and its router is free.
     """
 
     Config = DMNSPConfig
@@ -146,7 +146,7 @@ def output_directions(layer: nn.Linear, input_gram: Tensor, count: int) -> Tenso
     has its largest entry positive, because a cosine with it depends on its sign.
     """
     bias_O = layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias
-    affine_OI = torch.cat([layer.weight, bias_O[:, None]], dim=1).detach().cpu().double()
+    affine_OI = torch.cat([getattr(layer, "matrix", layer.weight), bias_O[:, None]], dim=1).detach().cpu().double()
     basis_OK = Spectrum.of_rows(Spectrum.of_gram(input_gram).rows() @ affine_OI.mT).basis_IK[:, :count]
     return basis_OK * basis_OK.take_along_dim(basis_OK.abs().argmax(0, keepdim=True), 0).sign()
 

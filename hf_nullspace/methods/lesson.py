@@ -1,8 +1,8 @@
 """What a method may do with one task of a `ContinualClassifier`, and what it hands back."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -28,10 +28,6 @@ class Lesson(Protocol):
         """A new generator, whose seed depends only on the run's seed and the task's index."""
         ...
 
-    def train(self, rows: Tensor, classes: Tensor) -> Probe:
-        """Train on these images with cross-entropy over `classes` (sorted ids)."""
-        ...
-
     def head(self) -> Head:
         """All classes' head under the current weights, on the CPU: their prompts, or a conv net's own heads."""
         ...
@@ -41,8 +37,16 @@ class Lesson(Protocol):
         ...
 
 
-class PretrainedLesson(Lesson, Protocol):
-    """A lesson on a pretrained backbone."""
+class NetworkLesson(Lesson, Protocol):
+    """A lesson in which the adapters or the conv net train."""
+
+    def train(self, rows: Tensor, classes: Tensor) -> Probe:
+        """Train on these images with cross-entropy over `classes` (sorted ids)."""
+        ...
+
+
+class PretrainedLesson(NetworkLesson, Protocol):
+    """Such a lesson on a pretrained backbone."""
 
     def embed(self, rows: Tensor) -> Tensor:
         """The unit embeddings of these images, on the CPU."""
@@ -61,6 +65,33 @@ class PretrainedLesson(Lesson, Protocol):
         ...
 
 
+class FrozenLesson(Lesson, Protocol):
+    """A lesson in which only a model of the method's own trains, on embeddings. All its classes are new."""
+
+    def image_features(self, flipped: bool = False) -> Tensor:
+        """The raw embedding of each image, or of its mirror image, on the CPU."""
+        ...
+
+    def text_features(self, templates: list[str]) -> Tensor:
+        """The raw embedding of each new class in each template, on the CPU."""
+        ...
+
+    def logit_scale(self) -> float: ...
+
+    def seed(self) -> None:
+        """Seed torch's global generator for this task, before new modules draw their weights."""
+        ...
+
+    def fit(self, model: nn.Module, features: Tensor, labels: Tensor, rate: float = 1, **settings: Any) -> None:
+        """Train a model that maps `features` and `labels` to a `loss`, and leave it on the CPU.
+
+        Args:
+            rate: A factor on the learning rate.
+            settings: Training settings for this stage alone.
+        """
+        ...
+
+
 class Trial(NamedTuple):
     """The true and the predicted class ids of some images."""
 
@@ -75,3 +106,5 @@ class Outcome:
     """How the head does on images of the task that it was not fitted to."""
     old_accuracy: tuple[float, float] | None = None
     """An estimate of the accuracy on old classes before and after the task, in per cent."""
+    shared: dict[str, Tensor] = field(default_factory=dict)
+    """What `Method.scores` needs beside the head, and which belongs to no one class."""

@@ -24,17 +24,28 @@ def joined(*batches: Batch) -> Batch:
     return {key: torch.cat([batch[key].to(first) for batch in batches]) for key, first in batches[0].items()}
 
 
-class Replay(Method):
-    """Keeps images as the network sees them, with their class ids. Float16 is finer than their grey levels."""
+class StoresImages(Method):
+    """Keeps rows of images, or of their embeddings, with their class ids."""
+
+    def stored_images(self) -> int:
+        return len(self.memory.get(LABELS, ()))
+
+    def forget_class(self, class_id: int) -> None:
+        if self.stored_images():
+            labels_N = self.memory[LABELS]
+            kept_N = labels_N != class_id
+            self.memory[IMAGES] = self.memory[IMAGES][kept_N]
+            self.memory[LABELS] = (labels_N - (labels_N > class_id).long())[kept_N]
+
+
+class Replay(StoresImages):
+    """Keeps images as the network sees them. Float16 is finer than their grey levels."""
 
     def prepare(self, probe: Probe) -> None:
         self.probe = probe
         self.parameters: list[Tensor] = [parameter for parameter in probe.model.parameters() if parameter.requires_grad]
         for key in self.memory.keys() & {IMAGES, LABELS}:  # copied, since a task that fails must change nothing
             self.memory[key] = self.memory[key].to(self.parameters[0].device, copy=True)
-
-    def stored_images(self) -> int:
-        return len(self.memory.get(LABELS, ()))
 
     def draw(self, count: int) -> Batch:
         rows = torch.randperm(self.stored_images())[:count]
@@ -47,13 +58,6 @@ class Replay(Method):
 
     def after_task(self, probe: Probe) -> Memory:
         return {key: tensor.cpu() for key, tensor in self.memory.items()}
-
-    def forget_class(self, class_id: int) -> None:
-        if self.stored_images():
-            labels_N = self.memory[LABELS]
-            kept_N = labels_N != class_id
-            self.memory[IMAGES] = self.memory[IMAGES][kept_N]
-            self.memory[LABELS] = (labels_N - (labels_N > class_id).long())[kept_N]
 
 
 @dataclass(frozen=True)

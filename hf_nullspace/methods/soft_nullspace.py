@@ -1,6 +1,6 @@
 """The default method: a soft null-space projector, a Gaussian head, drift correction, and a guard.
 
-It is this package's combination of known parts, not a published method. docs/methods.md has the whole of it.
+It is this package's combination of known parts, not a published method. docs/methods/soft-nullspace.md has it all.
 """
 
 from dataclasses import dataclass
@@ -139,9 +139,7 @@ class SoftNullSpace(LayerMethod):
 
     def forget_class(self, class_id: int) -> None:
         """The class's share of the scatter cannot be told from the others', and stays."""
-        kept_C = torch.arange(len(self.memory["/counts_C"])) != class_id
-        by_class = self.memory.keys() & {"/counts_C", "/means_CD", "/weight", "/bias"}
-        self.memory = self.memory | {key: self.memory[key][kept_C] for key in by_class}
+        self.drop_rows(class_id, self.memory.keys() & {"/counts_C", "/means_CD", "/weight", "/bias"})
 
     def summary(self) -> dict[str, Any]:
         return {"update_kept": self._kept, **self._head_settings}

@@ -15,7 +15,7 @@ from hf_nullspace.errors import require
 from hf_nullspace.methods.base import Memory
 from hf_nullspace.methods.bases import BasisMethod, blocked
 from hf_nullspace.methods.gpm import FeatureConfig
-from hf_nullspace.methods.lesson import Lesson, Outcome
+from hf_nullspace.methods.lesson import NetworkLesson, Outcome
 from hf_nullspace.methods.probe import Probe
 from hf_nullspace.models.task_scaling import add_scaling
 from hf_nullspace.runtime.distributed import from_main
@@ -55,7 +55,7 @@ class TrustRegions(BasisMethod):
 
     config: TrustRegionConfig
 
-    def learn(self, lesson: Lesson) -> Outcome:
+    def learn(self, lesson: NetworkLesson) -> Outcome:
         self._task = lesson.index
         return super().learn(lesson)
 

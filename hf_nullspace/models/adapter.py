@@ -19,6 +19,7 @@ from peft.utils import register_peft_method
 from torch import Tensor, nn
 
 from hf_nullspace.errors import require, unknown
+from hf_nullspace.models.experts import GatedUp, Router, Token
 
 TOWERS = ("vision", "text")
 
@@ -48,6 +49,8 @@ class NullSpaceAdapterConfig(PeftConfig):
         dropout: Applied to the hidden units in training.
         scale: The factor on the adapter's output.
         use_bias: Whether `down` and `up` have biases.
+        experts: With more than one, each layer has that many adapters, and a router that mixes them.
+        top_k: The number of experts that the router picks for an image or a prompt.
     """
 
     towers: list[str] = field(default_factory=lambda: list(TOWERS))
@@ -56,6 +59,8 @@ class NullSpaceAdapterConfig(PeftConfig):
     dropout: float = 0.1
     scale: float = 0.1
     use_bias: bool = True
+    experts: int = 1
+    top_k: int = 2
     modules_to_save: list[str] | None = None
 
     def __post_init__(self) -> None:
@@ -68,6 +73,7 @@ class NullSpaceAdapterConfig(PeftConfig):
         require(self.layers != [], "The adapter's layers are empty; leave them out to adapt all.")
         require(self.bottleneck >= 1, f"The adapter's bottleneck={self.bottleneck} must be at least 1.")
         require(0 <= self.dropout < 1, f"The adapter's dropout={self.dropout} is outside [0, 1).")
+        require(min(self.experts, self.top_k) >= 1, "The adapter's experts and top_k must be at least 1.")
         super().__post_init__()
         self.peft_type = _PEFT_TYPE
 
@@ -99,26 +105,34 @@ class _NormWithInput(_Wrapper):
 
 
 class AdaptedMLP(_Wrapper):
-    adapter_layer_names = ("nullspace_down", "nullspace_up")
+    adapter_layer_names = ("nullspace_down", "nullspace_up", "nullspace_router")
     other_param_names = ("nullspace_dropout", "scale")
 
     def __init__(self, base_layer: nn.Module) -> None:
         super().__init__(base_layer)
         self.nullspace_down = nn.ModuleDict()
         self.nullspace_up = nn.ModuleDict()
+        self.nullspace_router = nn.ModuleDict()
         self.nullspace_dropout = nn.ModuleDict()
         self.scale: dict[str, float] = {}
 
-    def add_adapter(self, name: str, config: NullSpaceAdapterConfig) -> None:
+    def add_adapter(self, name: str, config: NullSpaceAdapterConfig, token: Token) -> None:
+        """`token` is what a router reads of its layer's input."""
         weight = next(self.base_layer.parameters())
         width = weight.shape[1]
-        down = nn.Linear(width, config.bottleneck, config.use_bias)
-        up = nn.Linear(config.bottleneck, width, config.use_bias)
-        for parameter in (up.weight, *([down.bias, up.bias] if config.use_bias else [])):
+        down = nn.Linear(width, config.bottleneck * config.experts, config.use_bias)
+        if config.experts == 1:
+            up = nn.Linear(config.bottleneck, width, config.use_bias)
+        else:
+            up = GatedUp(config.bottleneck, config.experts, width, config.use_bias)
+            self.nullspace_router[name] = Router(width, config.experts, config.top_k, token)
+        for parameter in (*up.parameters(), *([down.bias] if config.use_bias else [])):
             nn.init.zeros_(parameter)
-        if not down.weight.is_meta:  # PEFT's `low_cpu_mem_usage` fills such weights in later
-            down, up = down.to(weight.device), up.to(weight.device)
         self.nullspace_down[name], self.nullspace_up[name] = down, up
+        if not down.weight.is_meta:  # PEFT's `low_cpu_mem_usage` fills such weights in later
+            for parts in (self.nullspace_down, self.nullspace_up, self.nullspace_router):
+                if name in parts:
+                    parts[name].to(weight.device)
         self.nullspace_dropout[name] = nn.Dropout(config.dropout)
         self.scale[name] = config.scale
         self.set_adapter(self.active_adapters, inference_mode=config.inference_mode)
@@ -130,7 +144,10 @@ class AdaptedMLP(_Wrapper):
             if name in self.nullspace_down:
                 down: Any = self.nullspace_down[name]
                 units = self.nullspace_dropout[name](down(self._cast_input_dtype(hidden, down.weight.dtype)).relu())
-                output = torch.add(output, self.nullspace_up[name](units), alpha=self.scale[name]).to(output.dtype)
+                up: Any = self.nullspace_up[name]
+                if name in self.nullspace_router:
+                    units = up.gated(units, self.nullspace_router[name](hidden))
+                output = torch.add(output, up(units), alpha=self.scale[name]).to(output.dtype)
         return output
 
 
@@ -162,7 +179,10 @@ class _Tuner(BaseTuner):
             target = (AdaptedMLP if target_name == "mlp" else _NormWithInput)(target).train(target.training)
             setattr(parent, target_name, target)
         if isinstance(target, AdaptedMLP):
-            target.add_adapter(adapter_name, peft_config)
+            # SigLIP has no class token, and its text tower pools the last position.
+            token: Token = "last" if "text_model" in current_key else "mean"
+            is_siglip = self.model.config.model_type == "siglip"
+            target.add_adapter(adapter_name, peft_config, token if is_siglip else "first")
 
     def _replace_module(self, parent: nn.Module, child_name: str, new_module: nn.Module, child: nn.Module) -> None:
         setattr(parent, child_name, new_module)  # the stock version copies a `weight`, which an MLP does not have

@@ -1,4 +1,4 @@
-"""A backbone with adapters, as functions that give unit embeddings.
+"""A backbone with adapters, as functions that give raw embeddings.
 
 Shapes: B images, C prompts, T tokens, D the embedding size.
 """
@@ -63,10 +63,10 @@ class Encoder(nn.Module):
         projected = hasattr(self.base, "visual_projection")
         return self.base.config.projection_dim if projected else self.vision_tower.config.hidden_size
 
-    def embed_images(self, pixel_values: Tensor) -> Tensor:
+    def image_features(self, pixel_values: Tensor) -> Tensor:
         return self._embed(self.vision_tower, "visual_projection", pixel_values)
 
-    def embed_text(self, input_ids_CT: Tensor) -> Tensor:
+    def text_features(self, input_ids_CT: Tensor) -> Tensor:
         return self._embed(self.base.text_model, "text_projection", input_ids_CT)
 
     def tokenize(self, prompts: Sequence[str]) -> Tensor:
@@ -113,4 +113,4 @@ class Encoder(nn.Module):
         with torch.autocast(self.device.type, enabled=False):
             if hasattr(self.base, projection):  # CLIP only
                 pooled = getattr(self.base, projection)(pooled)
-            return nn.functional.normalize(pooled, dim=-1)
+            return pooled

@@ -24,7 +24,7 @@ class TaskModel(nn.Module):
         self.config = encoder.base.config
 
     def forward(self, pixel_values: Tensor, labels: Tensor | None = None) -> dict[str, Tensor]:
-        images_BD = self.encoder.embed_images(pixel_values)
+        images_BD = nn.functional.normalize(self.encoder.image_features(pixel_values), dim=-1)
         head = self.targets if isinstance(self.targets, Head) else prompt_head(self.encoder, self.targets)
         logits = head(images_BD)
         if labels is None:

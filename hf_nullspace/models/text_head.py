@@ -31,7 +31,12 @@ def extend_prompts(prompts: list[str], added: list[str], tokenize: Callable[[lis
 
 def prompt_head(encoder: Encoder, input_ids_CT: Tensor) -> Head:
     """The head that gives the checkpoint's own `logits_per_image` for these prompts."""
-    weight_CD = encoder.embed_text(input_ids_CT) * encoder.base.logit_scale.exp()
+    return text_head(encoder, encoder.text_features(input_ids_CT))
+
+
+def text_head(encoder: Encoder, e_CD: Tensor) -> Head:
+    """That head, from the prompts' raw embeddings."""
+    weight_CD = torch.nn.functional.normalize(e_CD, dim=-1) * encoder.base.logit_scale.exp()
     return Head(weight_CD, weight_CD.new_zeros(len(weight_CD)) + getattr(encoder.base, "logit_bias", 0))
 
 

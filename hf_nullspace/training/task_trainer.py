@@ -1,7 +1,9 @@
 """`NullSpaceTrainer` as `ContinualClassifier` runs it: the papers' warm-up, and nothing on standard output."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,9 +32,14 @@ class TaskTrainer(NullSpaceTrainer):
         scheduler = super().create_scheduler(num_training_steps, *args, **kwargs)
         warmup = self.args.get_warmup_steps(num_training_steps)
         if isinstance(scheduler, LambdaLR):
-            factors = [_one_step_ahead(factor, warmup) for factor in scheduler.lr_lambdas]
+            epochs = self.args.num_train_epochs or 1
+            length = math.ceil(num_training_steps / epochs)
+            factors = [partial(self._rate, factor, warmup, length, epochs) for factor in scheduler.lr_lambdas]
             self.lr_scheduler = LambdaLR(scheduler.optimizer, factors)
         return self.lr_scheduler
+
+    def _rate(self, stock: Callable[[int], float], warmup: int, length: int, epochs: float, step: int) -> float:
+        return stock(step + 1 if step < warmup else step) * self.method.rate_in(step // length, epochs)
 
     def probe(self) -> Probe:
         return replace(super().probe(), logits_fn=lambda batch: self.model(**self._prepare_inputs(batch))["logits"])
@@ -53,10 +60,6 @@ class TaskTrainer(NullSpaceTrainer):
 
     def _gradients_undisturbed(self) -> bool:
         return not self.args.max_grad_norm
-
-
-def _one_step_ahead(factor: Callable[[int], float], warmup: int) -> Callable[[int], float]:
-    return lambda step: factor(step + 1 if step < warmup else step)
 
 
 class _StepBar(TrainerCallback):

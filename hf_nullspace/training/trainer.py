@@ -123,9 +123,10 @@ class NullSpaceTrainer(Trainer):
 
     def _tell_progress(self) -> None:
         state, rate = self.state, self.args.learning_rate
+        steps = math.ceil(state.max_steps / max(state.num_train_epochs, 1))
         now = self.optimizer.param_groups[0]["lr"] if self.optimizer else rate
         self.method.progress = Progress(
-            state.epoch or 0, state.global_step / max(state.max_steps, 1), rate and now / rate
+            state.epoch or 0, state.global_step / max(state.max_steps, 1), rate and now / rate, steps
         )
 
     def _sample_rows(self, count: int, samples: int | None) -> Tensor:

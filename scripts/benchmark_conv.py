@@ -1,0 +1,132 @@
+"""Time an AlexNet epoch of task 5 under GPCNS, beside the way of the authors' code, in one run.
+
+Both have the same 4,750 training and 250 validation images, and the same projectors, from four tasks of one epoch.
+The authors' way is float32 with torch's own layers. It computes all ten heads, copies each batch from the host,
+multiplies each gradient by a dense P, and passes over the training set after each epoch, to print its accuracy.
+"""
+
+import argparse
+import json
+import statistics
+from itertools import pairwise
+from time import perf_counter
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor, nn
+from transformers import TrainerCallback
+
+from hf_nullspace import ContinualClassifier, split_tasks
+from hf_nullspace.data.cache import decode
+from hf_nullspace.data.sources import load_source
+from hf_nullspace.experiment.results import environment
+from hf_nullspace.reporting.tables import format_table
+
+BATCH, TIMED_TASK = 64, 4
+
+
+class EpochClock(TrainerCallback):
+    """An epoch lasts until the next begins, so its validation counts."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self.times.append(perf_counter())
+
+    def seconds(self) -> float:
+        """The median, less the first epoch, which warms up."""
+        return statistics.median(end - start for start, end in pairwise(self.times[1:]))
+
+
+def plain_alexnet() -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs, kernel, dropout in [(3, 64, 4, 0.2), (64, 128, 3, 0.2), (128, 256, 2, 0.5)]:
+        layers += [nn.Conv2d(inputs, outputs, kernel, bias=False), nn.BatchNorm2d(outputs, track_running_stats=False)]
+        layers += [nn.ReLU(), nn.Dropout(dropout), nn.MaxPool2d(2)]
+    layers.append(nn.Flatten())
+    for inputs in (1024, 2048):
+        layers += [nn.Linear(inputs, 2048, bias=False), nn.BatchNorm1d(2048, track_running_stats=False)]
+        layers += [nn.ReLU(), nn.Dropout(0.5)]
+    return nn.Sequential(*layers)
+
+
+def time_authors_way(classifier: ContinualClassifier, task: Dataset, label_column: str, epochs: int) -> float:
+    device, preprocessing, method = (
+        classifier.encoder.device,
+        classifier.manifest.preprocessing,
+        classifier.state.method(),
+    )
+    method.before_task(classifier.encoder)
+    operators = [
+        projector.operator for projector in method.projectors(torch.optim.SGD(classifier.encoder.parameters()))
+    ]
+    trunk, heads = plain_alexnet().to(device), [nn.Linear(2048, 10, bias=False).to(device) for _ in range(10)]
+    weights = [layer.weight for layer in trunk if isinstance(layer, nn.Conv2d | nn.Linear)]
+    dense = [P(torch.eye(w[0].numel(), dtype=torch.float64)).to(w) for P, w in zip(operators, weights, strict=True)]
+    optimizer = torch.optim.SGD([*trunk.parameters(), *heads[TIMED_TASK].parameters()], lr=0.05)
+    (image_column,) = set(task.column_names) - {label_column}
+    images, labels = (
+        preprocessing(decode(task[image_column][:], preprocessing)),
+        torch.tensor(task[label_column][:]) % 10,
+    )
+    held, trained = torch.randperm(len(labels)).tensor_split([len(labels) // 20])
+
+    def loss(rows: Tensor) -> Tensor:
+        features = trunk(images[rows].to(device))
+        return nn.functional.cross_entropy([head(features) for head in heads][TIMED_TASK], labels[rows].to(device))
+
+    clock = EpochClock()
+    for epoch in range(epochs + 1):
+        clock.on_epoch_begin()
+        trunk.train()
+        order = trained[torch.randperm(len(trained))]
+        for rows in order.split(BATCH)[: None if epoch else 3]:
+            optimizer.zero_grad()
+            loss(rows).backward()
+            for weight, projector_II in zip(weights, dense, strict=True):
+                assert weight.grad is not None
+                weight.grad = (weight.grad.flatten(1) @ projector_II).view_as(weight)
+            optimizer.step()
+        trunk.eval()
+        with torch.no_grad():
+            for rows in (*(order.split(BATCH) if epoch else ()), *held.split(BATCH)):
+                loss(rows).item()
+    clock.on_epoch_begin()
+    return clock.seconds()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--dataset_name", default="uoft-cs/cifar100")
+    parser.add_argument("--label_column", default="fine_label")
+    parser.add_argument("--max_train_per_class", type=int)
+    parser.add_argument("--epochs", type=int, default=3, help="timed epochs, after a warm-up")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+
+    limits = {"label_column": options.label_column, "max_train_per_class": options.max_train_per_class}
+    tasks = [task["train"] for task in split_tasks(load_source(options.dataset_name), 10, **limits)]
+    settings = {"learning_rate": 0.05, "num_train_epochs": 1, "disable_tqdm": True}
+    classifier = ContinualClassifier.from_base("alexnet", "gpcns", {"epsilon_step": 0.003}, None, **settings)
+    for task in tasks[:TIMED_TASK]:
+        classifier.learn(task, assess=False)
+    seconds = {"authors": time_authors_way(classifier, tasks[TIMED_TASK], options.label_column, options.epochs)}
+    clock = EpochClock()
+    classifier.learn(tasks[TIMED_TASK], num_train_epochs=options.epochs + 2, callbacks=[clock], assess=False)
+    seconds["hf_nullspace"] = clock.seconds()
+
+    machine = environment(classifier.encoder.device)
+    rows = [["An epoch", "Seconds", "x authors"], *([name, s, seconds["authors"] / s] for name, s in seconds.items())]
+    print(
+        json.dumps({"seconds": seconds, "environment": machine})
+        if options.json
+        else f"{format_table(rows)}\n\n{machine}"
+    )
+
+
+if __name__ == "__main__":
+    main()
