@@ -1,0 +1,3 @@
+description: MoE4Adapters on Stanford Cars in 7 tasks
+extends: [../_adapter_clip.yaml, _benchmark.yaml]
+method: moe4adapters

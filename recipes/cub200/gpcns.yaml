@@ -1,0 +1,5 @@
+description: GPCNS on CLIP adapters, on CUB-200 in 10 tasks
+extends: [../_adapter_clip.yaml, _benchmark.yaml]
+method: gpcns
+# No paper runs GPCNS on adapters. epsilon and alpha are those of its AlexNet on CIFAR-100.
+method_args: {epsilon: 0.97, epsilon_step: 0, alpha: 5, samples: 128, project: update}

@@ -1,0 +1,4 @@
+description: GPM on CLIP adapters, on CUB-200 in 10 tasks
+extends: [../_adapter_clip.yaml, _benchmark.yaml]
+method: gpm
+method_args: {share: 0.01, samples: 128, project: both}

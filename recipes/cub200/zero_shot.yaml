@@ -1,0 +1,3 @@
+description: The untrained model on CUB-200 in 10 tasks
+extends: [../_adapter_clip.yaml, _benchmark.yaml]
+method: zero_shot

@@ -1,0 +1,3 @@
+description: Adapters trained on all classes at once, the upper bound, on ImageNet-R in 10 tasks
+extends: [../_adapter_clip.yaml, _benchmark.yaml]
+method: multitask

@@ -1,0 +1,4 @@
+description: RAPF on TinyImageNet in 5 steps after a base of 100 classes
+extends: [../_frozen_clip.yaml, _benchmark.yaml]
+method: rapf
+# RAPF has no settings for this data. The defaults are those for ImageNet-R, with the replay suited to the task.

@@ -1,0 +1,5 @@
+description: The package's default method on TinyImageNet in 5 steps after a base of 100 classes
+extends: [../_adapter_clip.yaml, _benchmark.yaml]
+method: soft_nullspace
+method_args: {softness: 100}
+warmup_steps: null  # a fifth of the steps, and at most 30
