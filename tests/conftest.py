@@ -1,13 +1,21 @@
 import os
+import shutil
+import tempfile
 
 # The suite runs on the CPU, where results repeat bit for bit.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["ACCELERATE_USE_CPU"] = "true"
+# Subprocesses too keep their feature cache out of the user's.
+os.environ["HF_ASSETS_CACHE"] = tempfile.mkdtemp()
 
 import pytest
 from accelerate.state import AcceleratorState, GradientState
 
 from tests.support import FAMILIES, VISION_ONLY, colour_tasks, colours, save_tiny_checkpoint
+
+
+def pytest_sessionfinish():
+    shutil.rmtree(os.environ["HF_ASSETS_CACHE"])
 
 
 @pytest.fixture(autouse=True)

@@ -140,7 +140,7 @@ def start(checkpoint, method="dmnsp", method_args=None, **settings):
 
 def state_of(classifier):
     """Every tensor that a classifier has learned."""
-    return classifier.encoder.weights() | classifier.state.memory() | classifier.state.head
+    return classifier.encoder.weights() | classifier.state.memory() | classifier.state.head | classifier.state.shared
 
 
 def task_of(classifier, index):

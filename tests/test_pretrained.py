@@ -26,9 +26,10 @@ def test_untrained_adapters_give_siglips_logits(bf16, tolerance):
     preprocessing, head = classifier.manifest.preprocessing, classifier.scorer.head_with(names)
     pixels = decode(images, preprocessing)
     assert (preprocessing(pixels) - inputs["pixel_values"]).abs().mean() * 127.5 < 0.05
-    logits = head(classifier.scorer.embed(pixels))
+    logits = classifier.scorer.scores(classifier.scorer.features(pixels), head)
     torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
-    torch.testing.assert_close(head(classifier.scorer.embed(pixels[1:2])), logits[1:2], atol=1e-3, rtol=0)
+    alone = classifier.scorer.scores(classifier.scorer.features(pixels[1:2]), head)
+    torch.testing.assert_close(alone, logits[1:2], atol=1e-3, rtol=0)
 
 
 def test_dmnsp_learns_digits(tmp_path):

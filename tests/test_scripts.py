@@ -1,5 +1,7 @@
 import json
 
+from hf_nullspace.experiment.recipes import load_recipe
+from hf_nullspace.experiment.run import run
 from tests.support import CIFAR100, needs_cifar, python
 
 
@@ -25,3 +27,16 @@ def test_the_few_shot_comparison_has_all_contenders(clip):
     heading, row = python("scripts/compare_few_shot.py", *options).stdout.splitlines()
     zero_shot, frozen, _, default = map(float, row.split()[1:])
     assert heading.endswith("soft_nullspace") and default == frozen > zero_shot + 20
+
+
+@needs_cifar
+def test_the_conv_benchmark_measures_both_ways():
+    options = ["--dataset_name", CIFAR100, "--max_train_per_class", 5, "--epochs", 1, "--json"]
+    seconds = json.loads(python("scripts/benchmark_conv.py", *options).stdout)["seconds"]
+    assert list(seconds) == ["authors", "hf_nullspace"] and min(seconds.values()) > 0
+
+
+def test_the_frozen_benchmark_extrapolates_from_a_run(clip, tmp_path):
+    run(load_recipe("quickstart", {"model_name_or_path": clip, "method": "rapf", "output_dir": str(tmp_path)}))
+    method, cached, _, in_loop, _ = python("scripts/benchmark_frozen.py", tmp_path).stdout.splitlines()[1].split()
+    assert method == "rapf" and float(in_loop) > float(cached)

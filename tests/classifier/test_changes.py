@@ -4,6 +4,7 @@ import pytest
 from torch.testing import assert_close
 
 from hf_nullspace import ContinualClassifier, UsageError, undo_last_change
+from hf_nullspace.catalog import METHODS
 from tests.support import ON_PRETRAINED, assert_identical, scores, start, state_of
 
 
@@ -34,9 +35,13 @@ def test_a_removed_class_is_gone_and_can_be_learned_again(classifier, tasks):
     rest = scores(classifier, images)[:, [0, 2, 3]].double()
     classifier.remove_class("green")
     assert classifier.tasks == [["red"], ["blue", "yellow"]]
-    assert_close(scores(classifier, images).double(), rest / rest.sum(1, keepdim=True), atol=1e-4, rtol=0)
+    if classifier.manifest.method != "proof":  # whose classes attend to one another
+        assert_close(scores(classifier, images).double(), rest / rest.sum(1, keepdim=True), atol=1e-4, rtol=0)
 
-    classifier.learn(tasks[0])
+    if METHODS[classifier.manifest.method].on_features:
+        with pytest.raises(UsageError, match=r"\['red'\] already"):
+            classifier.learn(tasks[0])
+    classifier.learn(tasks[0]["train"].filter(bool, input_columns="label"))
     assert classifier.classes == ["red", "blue", "yellow", "green"]
 
 

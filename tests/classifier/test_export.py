@@ -8,6 +8,7 @@ from hf_nullspace.catalog import METHODS
 from tests.contract.worker import ADAPTER_CASES
 from tests.support import photo_folder, python, scores, start
 
+NO_EXPORT = ("trgp", "moe4adapters", "proof")
 WITHOUT_THE_PACKAGE = """
 import json, sys
 sys.modules["hf_nullspace"] = None
@@ -21,7 +22,7 @@ def test_every_method_and_backbone_gives_the_same_scores_without_the_package(che
     photos = photo_folder(tmp_path / "photos", {"a": "red", "b": "yellow"}, count=2)
     images, expected = sorted(map(str, photos.rglob("*.jpg"))), {}
     for method, family in ADAPTER_CASES:
-        if "trgp" in method or (family == "siglip" and method not in ("dmnsp", "soft_nullspace")):
+        if method.startswith(NO_EXPORT) or (family == "siglip" and method not in ("dmnsp", "soft_nullspace", "rapf")):
             continue
         layers = [1] if METHODS[method].joint else None
         classifier = start(checkpoints[family], method, bf16=False, adapter_layers=layers)
@@ -47,10 +48,11 @@ def test_refusals(clip, tasks, tmp_path):
     classifier.learn(tasks[0]["train"].select([0]))
     with pytest.raises(UsageError, match="needs two classes"):
         classifier.export(tmp_path)
-    scaled = start(clip, "trgp")
-    scaled.learn(tasks[0]), scaled.learn(tasks[1])
-    with pytest.raises(UsageError, match="a pass of its own for each task"):
-        scaled.export(tmp_path)
+    for method in NO_EXPORT:
+        other = start(clip, method)
+        other.learn(tasks[0]), other.learn(tasks[1])
+        with pytest.raises(UsageError, match=r"has no export|does not fit"):
+            other.export(tmp_path)
     (tmp_path / "config.json").write_text("mine")
     with pytest.raises(UsageError, match="is not empty"):
         classifier.export(tmp_path)

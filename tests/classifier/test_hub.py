@@ -101,6 +101,27 @@ def test_stored_images_leave_only_on_request(hub, command, tasks, tmp_path):
     assert "4 classes" in command("learn", "copy", "new", "--from", "me/whole").stdout
 
 
+def test_the_rivals_predict_and_go_on_learning_from_the_hub(hub, base_on_hub, tmp_path):
+    photo_folder(tmp_path / "may", {"robin": "red", "jay": "blue"})
+    photo_folder(tmp_path / "june", {"finch": "green"})
+    program = f"""
+from hf_nullspace import ContinualClassifier as C
+for n, method in enumerate(["moe4adapters", "moe4adapters+dmnsp", "rapf", "clap4clip", "proof"]):
+    local = C.from_base("{base_on_hub}", method)
+    local.learn("may")
+    local.push_to_hub(f"me/bare{{n}}"), local.push_to_hub(f"me/whole{{n}}", include_images=True)
+    bare, whole = C.from_pretrained(f"me/bare{{n}}"), C.from_pretrained(f"me/whole{{n}}")
+    assert bare.predict("may/jay/0.jpg") == local.predict("may/jay/0.jpg")
+    print(bare.info()["stored_images"], whole.info()["stored_images"])
+    local.learn("june"), whole.learn("june")
+    assert whole.predict("may/jay/0.jpg") == local.predict("may/jay/0.jpg")
+"""
+    output = python("-c", program, cwd=tmp_path, env=hub.environment(tmp_path / "cache")).stdout
+    assert output.splitlines() == ["0 0"] * 3 + ["0 8"] * 2
+    card = hub.files("me/whole4")["README.md"].decode()
+    assert "stored training images: 8" in card and "Stores exemplars" in card
+
+
 def test_a_run_uploads_its_last_model(hub, command, base_on_hub, tmp_path):
     command("train", *flags(QUICK), "--model_name_or_path", base_on_hub, "--output_dir", "run", "--push_to_hub")
     last = json.loads((tmp_path / "run/results.json").read_text())["metrics"]["last"]

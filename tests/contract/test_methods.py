@@ -12,13 +12,17 @@ from safetensors.torch import load_file
 from hf_nullspace import ContinualClassifier
 from hf_nullspace.catalog import METHODS
 from hf_nullspace.methods import create_method
-from tests.contract.worker import ADAPTER_CASES, CASES, EXACT
+from tests.contract.worker import CASES, EXACT, EXACT_CASES
 from tests.support import assert_identical, launch_two, python, start, state_of, task_of
 
 FREE_NORMS = {"finetune", "multitask", "agem", "er_res", "adam_nscl"}
 
 every_method = pytest.mark.parametrize("method", METHODS)
 every_case = pytest.mark.parametrize(("method", "family"), CASES)
+
+
+def head_of(classifier):
+    return torch.cat([tensor.flatten() for tensor in (classifier.state.head | classifier.state.shared).values()])
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +32,7 @@ def unbroken(checkpoints, tasks):
         classifier = start(checkpoints[family], method, **settings)
         for task in tasks:
             classifier.learn(task, assess=False)
-            vars(classifier).setdefault("first_head", classifier.state.head["weight"])
+            vars(classifier).setdefault("first_head", head_of(classifier))
         return classifier
 
     return learn
@@ -62,8 +66,9 @@ def test_it_learns_and_frozen_weights_stay_frozen(method, family, checkpoints, t
     for index, task in enumerate(tasks[:2]):
         before = classifier.state
         classifier.learn(task, assess=False)
-        if not METHODS[method].trains:
+        if METHODS[method].on_features or not METHODS[method].trains:
             assert_identical(classifier.state.weights, before.weights)
+        if not METHODS[method].trains:
             continue
         truth = task["test"].features["label"].int2str(task["test"]["label"][:])
         predictions = classifier.predict(task["test"]["image"], task=task_of(classifier, index))
@@ -92,7 +97,7 @@ def test_a_save_and_a_new_process_between_tasks_change_nothing(method, family, u
 def test_another_seed_gives_another_result(method, family, unbroken, checkpoints, tasks):
     other = start(checkpoints[family], method, seed=1)
     other.learn(tasks[0], assess=False)
-    assert torch.equal(unbroken(method, family).first_head, other.state.head["weight"]) != METHODS[method].trains
+    assert torch.equal(unbroken(method, family).first_head, head_of(other)) != METHODS[method].trains
 
 
 @every_case
@@ -102,7 +107,7 @@ def test_two_processes_end_with_identical_weights(method, family, two_ranks):
     assert_identical(first, second)
 
 
-@pytest.mark.parametrize(("method", "family"), ADAPTER_CASES)
+@pytest.mark.parametrize(("method", "family"), EXACT_CASES)
 def test_two_processes_match_one_with_the_same_global_batch(method, family, two_ranks, unbroken):
     shared = load_file(two_ranks / f"{method}-{family}-exact-0")
     alone = unbroken(method, family, **EXACT).encoder.weights()

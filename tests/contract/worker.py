@@ -21,7 +21,8 @@ CASES = [
     for family in families * (kind in info.backbones)
 ]
 ADAPTER_CASES = [case for case in CASES if case[1] != "alexnet"]
-# Batch statistics make a conv net's step depend on how its batch is shared out, so it has no such comparison.
+# Batch statistics, attention over the batch and random draws all depend on how a batch is shared out.
+EXACT_CASES = [case for case in ADAPTER_CASES if not METHODS[case[0]].on_features and "moe" not in case[0]]
 EXACT = {"bf16": False, "adapter_dropout": 0, "min_crop_area": 1, "learning_rate": 1e-3}
 
 
@@ -39,7 +40,7 @@ def all_tasks(folder, checkpoints):
         tensors = {key: tensor.detach().contiguous() for key, tensor in tensors.items()}
         save_file(tensors | {"world_size": torch.tensor(world_size())}, folder / f"{name}-{rank()}")
 
-    tasks, variants = colour_tasks(), {"default": (CASES, {}), "exact": (ADAPTER_CASES, EXACT)}
+    tasks, variants = colour_tasks(), {"default": (CASES, {}), "exact": (EXACT_CASES, EXACT)}
     for variant, (cases, settings) in variants.items():
         for method, family in cases:
             classifier = start(checkpoints[family], method, per_device_train_batch_size=4, **settings)

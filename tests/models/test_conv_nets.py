@@ -79,7 +79,7 @@ def test_stored_statistics_are_those_of_the_tasks_images(tasks):
         pixels, embeddings = decode(task["train"]["image"], classifier.manifest.preprocessing), []
         for batch_statistics in (True, False):
             with viewing(index, batch_statistics):
-                embeddings.append(classifier.scorer.embed(pixels))
+                embeddings.append(classifier.scorer.features(pixels))
         assert_close(*embeddings, atol=1e-2, rtol=0)
 
 

@@ -118,6 +118,40 @@ def test_a_plain_sgd_step_is_the_gradient_times_p(moment, with_closure):
     assert_close(weight.detach(), expected)
 
 
+@pytest.mark.parametrize("method", ["gpcns", "gpm", "sgp+gpcns"])
+def test_a_conv_net_of_the_users_own_keeps_its_biases_norms_and_protected_directions(method):
+    torch.manual_seed(0)
+    nn = torch.nn
+    layers = [nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Conv2d(6, 6, 3), nn.Flatten(), nn.Linear(96, 2)]
+    model, accelerator = nn.Sequential(*layers), Accelerator(cpu=True)
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=0.01))
+    handle = protect(model, optimizer, method, epsilon=0.7)
+
+    def loss_fn(images):
+        return nn.functional.cross_entropy(model(images), torch.arange(8) % 2)
+
+    for task in range(2):
+        before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+        operators = handle.method.operators()
+        for images in torch.randn(10, 8, 3, 8, 8) + task:
+            accelerator.backward(loss_fn(images))
+            optimizer.step(), optimizer.zero_grad()
+        handle.end_task([images], loss_fn)
+
+    changes = {name: tensor - before[name] for name, tensor in model.state_dict().items()}
+    assert {name for name in changes if changes[name].any()} == {
+        "0.weight",
+        "3.weight",
+        "5.weight",
+        "1.num_batches_tracked",
+    }
+    for name, operator in operators.items():
+        change = changes[f"{name}.weight"].flatten(1).double()
+        assert (change @ operator.basis_IK).norm() < 1e-4 * change.norm()
+    handle.remove()
+    assert len(operators) == 3 and layers[1].momentum == 0.1
+
+
 def test_the_first_task_is_plain_training():
     plain, guarded = conv_net(), conv_net()
     optimizers = [OPTIMIZERS["adamw"](model.parameters()) for model in (plain, guarded)]
