@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from hf_nullspace.cli import main
 from hf_nullspace.experiment.recipes import load_recipe
 from tests.stand_in_hub import StandInHub
 from tests.support import ROOT, SIGLIP, photo_folder, python
@@ -44,6 +45,24 @@ def test_the_guide_from_photos_to_a_served_model(photos, checkpoints, tmp_path):
             assert python("-m", "hf_nullspace", *shlex.split(line)[1:], **where).stdout, line
         assert python("-c", *blocks("docs/guide.md", "python"), **where).stdout.startswith("[{'label': 'blue jay'")
         hub.shutdown()
+
+
+def test_the_conv_nets_page(photos, capsys):
+    for line in "".join(blocks("docs/conv-nets.md", "bash")).splitlines():
+        assert main(shlex.split(line)[1:]) == 0
+    exec(*blocks("docs/conv-nets.md", "python"), {})
+    assert capsys.readouterr().out.endswith("\njay\n")
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            assert target.exists(), (page, path)
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
+                anchor
+            )
 
 
 def test_the_recipe_example(tmp_path):
