@@ -18,7 +18,7 @@ from hf_nullspace.catalog import DEFAULT_CHECKPOINT
 from hf_nullspace.data.cache import decode_fitted
 from hf_nullspace.data.columns import find_image_column, find_label_column
 from hf_nullspace.data.sources import load_source
-from hf_nullspace.experiment.recipes import load_recipe
+from hf_nullspace.recipe_files import load_recipe
 from hf_nullspace.reporting.tables import format_table
 
 ORDER = load_recipe("cifar100/dmnsp").values["class_order"]

@@ -11,9 +11,10 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from hf_nullspace.catalog import METHODS
+from hf_nullspace.cli import batch
 from hf_nullspace.cli.parser import parse_command
 from hf_nullspace.errors import UsageError
-from hf_nullspace.experiment.recipes import describe_recipes, load_recipe
+from hf_nullspace.recipe_files import describe_recipes, load_recipe
 from hf_nullspace.reporting.tables import format_table
 
 
@@ -22,6 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = parse_command(sys.argv[1:] if argv is None else argv)
         if args.command == "list":
             _list(args)
+        elif args.command in ("sweep", "report"):
+            _log_to_stderr()
+            return getattr(batch, args.command)(args)
         else:
             _run(args)
     except UsageError as error:
@@ -41,7 +45,7 @@ def _list(args: Namespace) -> None:
         {"name": m.name, "description": m.description, "backbones": [*m.backbones], "stores_images": m.stores_images}
         for m in METHODS.values()
     ]
-    entries = methods if args.what == "methods" else describe_recipes()
+    entries = methods if args.what == "methods" else describe_recipes(sweeps=args.what == "sweeps")
     rows = [[entry["name"], entry["description"]] for entry in entries]
     print(json.dumps(entries, indent=2) if args.json else format_table(rows, "<"))
 
@@ -56,15 +60,19 @@ def _run(args: Namespace) -> None:
             from hf_nullspace.runtime import distributed
             from hf_nullspace.runtime.threads import undo_launcher_thread_limit
 
-        handler, logger = logging.StreamHandler(), logging.getLogger("hf_nullspace")
-        handler.addFilter(lambda record: distributed.rank() == 0)
-        logger.handlers, logger.propagate = [handler], False
-        logger.setLevel(logging.INFO)
+        _log_to_stderr().addFilter(lambda record: distributed.rank() == 0)
         undo_launcher_thread_limit()
         for text in getattr(commands, args.command)(args):
             if distributed.rank() == 0:
                 print(text, file=stdout)
         distributed.shut_down()
+
+
+def _log_to_stderr() -> logging.Handler:
+    handler, logger = logging.StreamHandler(), logging.getLogger("hf_nullspace")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    return handler
 
 
 @contextmanager

@@ -24,10 +24,10 @@ from hf_nullspace.classifier.storage import (
 from hf_nullspace.data.cache import unreadable_message
 from hf_nullspace.data.walk import images_under
 from hf_nullspace.errors import require
-from hf_nullspace.experiment.recipes import Recipe, RunSettings
 from hf_nullspace.files import locked
 from hf_nullspace.methods import create_method
 from hf_nullspace.models.checkpoint import load_verified
+from hf_nullspace.recipe_files import Recipe, RunSettings
 from hf_nullspace.reporting.summaries import evaluation_summary, info_summary
 from hf_nullspace.reporting.tables import closing_table, format_table
 from hf_nullspace.runtime.distributed import barrier, rank

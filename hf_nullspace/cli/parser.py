@@ -1,11 +1,15 @@
 """The command line's words, as a namespace."""
 
+import re
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from typing import Any
 
+import yaml
+
 from hf_nullspace import __version__
 from hf_nullspace.errors import UsageError, require
+from hf_nullspace.settings import load_yaml
 
 _TRAIN_HELP = """\
 RECIPE is a YAML file or a name from `hf-nullspace list recipes`; the default is quickstart.
@@ -35,6 +39,11 @@ DATA is a folder with one folder of images per class, or a dataset.
   --image_column, --label_column, --base_model, --method_args.KEY, --prompt, --adapter_*
   --learning_rate, --num_train_epochs, --per_device_train_batch_size, --seed, --bf16, ...
 """
+_SWEEP_HELP = """\
+One run of `train` for each RECIPE and each combination of the grid. A RECIPE may also be a sweep file, such as
+those of `hf-nullspace list sweeps`. Run again, it skips what is finished and resumes the rest.
+Any other --KEY VALUE is a setting of every run.
+"""
 
 
 def parse_command(words: Sequence[str]) -> Namespace:
@@ -49,6 +58,11 @@ def parse_command(words: Sequence[str]) -> Namespace:
         if len(positionals) != 2:
             raise UsageError(f"Expected MODEL DATA and then --KEY VALUE pairs, not {positionals}.")
         args.model, args.data = positionals
+    elif args.command == "sweep":
+        args.recipes, args.settings = parse_settings(rest)
+        require(args.recipes, "Expected at least one RECIPE, before the flags.")
+        require(args.jobs is None or args.jobs >= 1, f"--jobs {args.jobs} must be at least 1.")
+        args.grid, args.shard = _parse_grid(args.grid), _parse_shard(args.shard)
     else:
         return parser.parse_args(words)
     return args
@@ -71,6 +85,28 @@ def parse_settings(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
         else:
             values.append(word)
     return positionals, {key: (text if len(text) > 1 else text[0]) if text else True for key, text in flags.items()}
+
+
+def _parse_grid(words: Sequence[str]) -> dict[str, list[Any]]:
+    """Commas part the values, except within brackets or quotes."""
+    grid: dict[str, list[Any]] = {}
+    for word in words:
+        key, _, values = word.partition("=")
+        key = key.replace("-", "_")
+        require(key and values, f"--grid takes KEY=V1,V2, not {word!r}.")
+        require(key not in grid, f"--grid has {key} twice.")
+        try:
+            grid[key] = load_yaml(f"[{values}]")
+        except yaml.YAMLError as error:
+            raise UsageError(f"Cannot read the values of --grid {word}. Put any with braces in quotes.") from error
+    return grid
+
+
+def _parse_shard(text: str) -> tuple[int, int]:
+    """Shard N is shard 0, so that counting from 0 and from 1 both cover all runs."""
+    index, count = map(int, match.groups()) if (match := re.fullmatch(r"(\d+)/(\d+)", text)) else (0, 0)
+    require(count and index <= count, f"--shard takes I/N, with I from 0 to N - 1 or from 1 to N, not {text!r}.")
+    return index % count, count
 
 
 def _parser() -> ArgumentParser:
@@ -115,5 +151,15 @@ def _parser() -> ArgumentParser:
     push.add_argument("--include_base", action="store_true", help="let a public upload have a local base model in it")
     push.add_argument("--include_images", action="store_true", help="upload the images that a replay method stores")
     command("train", "run a sequence of tasks", usage="%(prog)s [RECIPE] [--KEY VALUE ...]", description=_TRAIN_HELP)
-    command("list", "show the methods or the recipes", as_json).add_argument("what", choices=["methods", "recipes"])
+    usage = "%(prog)s RECIPE... [--grid KEY=V1,V2 ...] --output_dir DIR [--KEY VALUE ...]"
+    sweep = command("sweep", "run recipes over a grid of settings", usage=usage, description=_SWEEP_HELP)
+    sweep.add_argument("--grid", metavar="KEY=V1,V2", nargs="+", action="extend", default=[])
+    sweep.add_argument("--output_dir", "--output-dir", metavar="DIR", required=True)
+    sweep.add_argument("--jobs", type=int, metavar="N", help="runs at once (default: one for each GPU)")
+    sweep.add_argument("--shard", metavar="I/N", default="0/1", help="only every Nth run, for one of N machines")
+    sweep.add_argument("--dry_run", action="store_true", help="list the runs, and start none")
+    report = command("report", "make tables and plots from runs")
+    report.add_argument("folders", metavar="DIR", nargs="+", help="a folder with runs at any depth")
+    report.add_argument("--output_dir", "--output-dir", metavar="DIR", help="default: the first DIR")
+    command("list", "show what is available", as_json).add_argument("what", choices=["methods", "recipes", "sweeps"])
     return parser

@@ -1,5 +1,7 @@
 """From a recipe to a run whose every setting is known and checked, before any long work."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,14 +18,15 @@ from hf_nullspace.classifier.settings import (
     training_types,
     wants_compiling,
 )
-from hf_nullspace.errors import UsageError, require
+from hf_nullspace.errors import UsageError, require, unknown
 from hf_nullspace.experiment.benchmark import Benchmark, DataSettings, load_benchmark
 from hf_nullspace.experiment.class_names import are_wordnet_ids
-from hf_nullspace.experiment.recipes import Recipe, RunSettings
-from hf_nullspace.experiment.results import holds_run, read_results
+from hf_nullspace.experiment.results import has_run_id, holds_run, read_results
 from hf_nullspace.files import is_vacant
 from hf_nullspace.methods import create_method
 from hf_nullspace.models.checkpoint import Checkpoint
+from hf_nullspace.recipe_files import Recipe, RunSettings
+from hf_nullspace.reporting.runs import flat_settings
 from hf_nullspace.runtime.distributed import rank
 from hf_nullspace.settings import coerce, field_types, take
 
@@ -48,12 +51,30 @@ class Plan:
     upload: Upload
     config: dict[str, Any]
     """All of the above as one recipe, but for the upload: repeating a run must not publish it."""
+    defaults: dict[str, Any]
+    """What those settings would be if no recipe or flag gave them, for this method and kind of backbone."""
+
+
+def require_known_keys(keys: Iterable[str]) -> None:
+    for key in sorted(set(keys) - _types().keys()):
+        raise unknown("setting", key, _types())
+
+
+def _types() -> dict[str, Any]:
+    groups = (RunSettings, ModelSettings, DataSettings)
+    return {key: kind for group in groups for key, kind in field_types(group).items()} | training_types()
+
+
+def _defaults(run: RunSettings) -> dict[str, Any]:
+    own = with_defaults(run.method, run.model_name_or_path, {})
+    method_args = asdict(create_method(run.method, own["method_args"]).config)
+    data = asdict(DataSettings("any")) | {"dataset_name": None}
+    return asdict(ModelSettings()) | data | LEARNING_DEFAULTS | own | {"method_args": method_args}
 
 
 def make_plan(recipe: Recipe) -> Plan:
     """Check the cheap things first: the settings, the output folder, the model's config, and then the data."""
-    groups = (RunSettings, ModelSettings, DataSettings)
-    types = {key: kind for group in groups for key, kind in field_types(group).items()} | training_types()
+    types = _types()
     values = coerce(recipe.values, types)
     method, base = values.get("method", DEFAULT_METHOD), values.get("model_name_or_path", DEFAULT_CHECKPOINT)
     values = coerce(with_defaults(method, base, values), types)
@@ -61,7 +82,9 @@ def make_plan(recipe: Recipe) -> Plan:
     run, model, data = take(RunSettings, values), take(ModelSettings, values), take(DataSettings, values)
     method_args = asdict(create_method(run.method, run.method_args).config)
     training = LEARNING_DEFAULTS | {"feature_cache": True} | check_training(values)
-    training["output_dir"] = training.get("output_dir") or f"runs/{recipe.name}"
+    # A W&B sweep's agent gives all its runs one command, and each an id.
+    trial = f"/{os.environ['WANDB_RUN_ID']}" if {"WANDB_SWEEP_ID", "WANDB_RUN_ID"} <= os.environ.keys() else ""
+    training["output_dir"] = training.get("output_dir") or f"runs/{recipe.name}{trial}"
     hardware = Hardware.choose(training)
     training_arguments(training, hardware)
 
@@ -86,8 +109,7 @@ def make_plan(recipe: Recipe) -> Plan:
     training["torch_compile"] = not checkpoint.is_conv and wants_compiling(training, hardware, num_images)
 
     config = asdict(run) | asdict(model) | asdict(benchmark.settings) | training | hardware.as_settings()
-    if earlier:
-        _require_same_run(earlier, config, output_dir)
+    require_same_run(config, output_dir)
     if upload.push_to_hub:
         repo_id, private = upload.hub_model_id or output_dir.resolve().name, upload.hub_private_repo is not False
         if rank() == 0:
@@ -97,12 +119,12 @@ def make_plan(recipe: Recipe) -> Plan:
         output_dir.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"Cannot create the output_dir: {error}") from error
-    return Plan(output_dir, benchmark, run, model, training, upload, config)
+    return Plan(output_dir, benchmark, run, model, training, upload, config, _defaults(run))
 
 
 def _earlier_config(output_dir: Path) -> dict[str, Any]:
     """The settings of the run that the folder holds, if it holds one."""
-    if is_vacant(output_dir):
+    if is_vacant(output_dir) or (has_run_id(output_dir) and not holds_run(output_dir)):
         return {}
     require(
         holds_run(output_dir),
@@ -111,10 +133,10 @@ def _earlier_config(output_dir: Path) -> dict[str, Any]:
     return read_results(output_dir)["config"]
 
 
-def _require_same_run(earlier: dict[str, Any], config: dict[str, Any], output_dir: Path) -> None:
+def require_same_run(config: dict[str, Any], output_dir: Path) -> None:
     """Compare the settings that decide the result. Logging, compilation and the like may change."""
     free = training_types().keys() - {*LEARNING_DEFAULTS, "bf16", "fp16"}
-    before, now = _flat(earlier), _flat(config)
+    before, now = flat_settings(_earlier_config(output_dir) or config), flat_settings(config)
     changes = [
         f"  {key}: {before.get(key)!r} before, {now.get(key)!r} now"
         for key in before | now
@@ -122,8 +144,3 @@ def _require_same_run(earlier: dict[str, Any], config: dict[str, Any], output_di
     ]
     heading = f"{output_dir} holds a run with other settings. Choose another --output_dir, or delete that one."
     require(not changes, "\n".join([heading, *changes]))
-
-
-def _flat(config: dict[str, Any]) -> dict[str, Any]:
-    method_args = {f"method_args.{key}": value for key, value in config["method_args"].items()}
-    return {key: value for key, value in config.items() if key != "method_args"} | method_args

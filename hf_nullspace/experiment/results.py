@@ -3,6 +3,7 @@
 import json
 import platform
 import resource
+import secrets
 import sys
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -16,11 +17,11 @@ from hf_nullspace.catalog import method_info
 from hf_nullspace.errors import UsageError, first_line, require
 from hf_nullspace.files import current, json_bytes, write_together
 from hf_nullspace.metrics import summarize
+from hf_nullspace.reporting.runs import RESULTS, RESULTS_VERSION
 from hf_nullspace.runtime.distributed import rank, world_size
 from hf_nullspace.settings import dump_yaml
 
-FORMAT_VERSION = 1
-_RECIPE, _RESULTS = "recipe.yaml", "results.json"
+_RECIPE, _RUN_ID = "recipe.yaml", ".nullspace-run-id"
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Results:
     """What a run has measured so far. The rest of `results.json` is derived from it."""
 
     config: dict[str, Any]
+    defaults: dict[str, Any]
     tasks: list[list[str]]
     test_sizes: list[int]
     initial_accuracy: list[float | None] | None
@@ -52,7 +54,7 @@ class Results:
         joint = method_info(self.config["method"]).joint
         saved = [record["saved_model_accuracy"] for record in self.history]
         content = {
-            "format_version": FORMAT_VERSION,
+            "format_version": RESULTS_VERSION,
             "method": self.config["method"],
             "metrics": summarize(self.accuracy_matrix, self.test_sizes, self.initial_accuracy, joint=joint),
             "saved_model_metrics": summarize(saved, self.test_sizes, self.initial_accuracy, joint=joint),
@@ -66,22 +68,33 @@ class Results:
             "environment": environment(device),
         }
         if rank() == 0:
-            write_together(output_dir, {_RECIPE: dump_yaml(self.config).encode(), _RESULTS: json_bytes(content)})
+            write_together(output_dir, {_RECIPE: dump_yaml(self.config).encode(), RESULTS: json_bytes(content)})
         return content
 
 
 def holds_run(output_dir: Path) -> bool:
-    return all(current(output_dir, name).is_file() for name in (_RECIPE, _RESULTS))
+    return all(current(output_dir, name).is_file() for name in (_RECIPE, RESULTS))
+
+
+def has_run_id(output_dir: Path) -> bool:
+    return current(output_dir, _RUN_ID).is_file()
+
+
+def run_id(output_dir: Path, resumed: bool) -> str:
+    """The run's name for trackers. Its file also marks the folder as a run's, when their logs are all that it holds."""
+    if not (resumed and has_run_id(output_dir)):
+        write_together(output_dir, {_RUN_ID: secrets.token_hex(6).encode()})
+    return current(output_dir, _RUN_ID).read_text()
 
 
 def read_results(output_dir: Path) -> dict[str, Any]:
     try:
-        content = json.loads(current(output_dir, _RESULTS).read_bytes())
+        content = json.loads(current(output_dir, RESULTS).read_bytes())
     except ValueError as error:
-        raise UsageError(f"{output_dir / _RESULTS} is damaged: {first_line(error)}") from error
+        raise UsageError(f"{output_dir / RESULTS} is damaged: {first_line(error)}") from error
     require(
-        isinstance(content, dict) and content.get("format_version") == FORMAT_VERSION,
-        f"{output_dir / _RESULTS} does not have format_version {FORMAT_VERSION}, which this hf-nullspace reads.",
+        isinstance(content, dict) and content.get("format_version") == RESULTS_VERSION,
+        f"{output_dir / RESULTS} does not have format_version {RESULTS_VERSION}, which this hf-nullspace reads.",
     )
     return content
 

@@ -1,6 +1,7 @@
 """A run: for each task, learn, evaluate and save."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import asdict
 from time import perf_counter
 from typing import Any
@@ -10,18 +11,22 @@ from datasets import concatenate_datasets
 from hf_nullspace.catalog import method_info
 from hf_nullspace.classifier.classifier import ContinualClassifier
 from hf_nullspace.classifier.hub import push_model
+from hf_nullspace.classifier.settings import Hardware, training_arguments
 from hf_nullspace.classifier.state import ModelState, Result
 from hf_nullspace.classifier.storage import holds_model, open_model
 from hf_nullspace.data.sources import public_name
 from hf_nullspace.errors import require
 from hf_nullspace.experiment.evaluation import Evaluator, TaskEvaluator
-from hf_nullspace.experiment.plan import Plan, make_plan
+from hf_nullspace.experiment.plan import Plan, make_plan, require_same_run
 from hf_nullspace.experiment.progress import RunProgress
-from hf_nullspace.experiment.recipes import Recipe
 from hf_nullspace.experiment.residuals import residuals
-from hf_nullspace.experiment.results import Results, peak_memory_bytes, read_results
+from hf_nullspace.experiment.results import Results, peak_memory_bytes, read_results, run_id
+from hf_nullspace.experiment.tracking import Tracking
+from hf_nullspace.files import locked, write_together
 from hf_nullspace.metrics import step_accuracy
-from hf_nullspace.runtime.distributed import barrier, rank, world_size
+from hf_nullspace.recipe_files import Recipe
+from hf_nullspace.reporting.report import PAGE, run_page
+from hf_nullspace.runtime.distributed import barrier, gathered, rank, world_size
 from hf_nullspace.runtime.stopwatch import Stopwatch
 
 logger = logging.getLogger(__name__)
@@ -31,7 +36,10 @@ def run(recipe: Recipe) -> dict[str, Any]:
     """Run a recipe, or what is left of it, and return the contents of its `results.json`."""
     clock = perf_counter()
     plan = make_plan(recipe)
-    results = _run_tasks(plan, clock)
+    with locked(plan.output_dir) if rank() == 0 else nullcontext():
+        barrier()
+        require_same_run(plan.config, plan.output_dir)  # another may have been there, for which this one waited
+        results = _run_tasks(plan, clock)
     upload = plan.upload
     if upload.push_to_hub and upload.hub_model_id and rank() == 0:
         state = open_model(plan.output_dir / "model")
@@ -49,6 +57,7 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
 
     classifier, results = _start(plan)
     done, is_conv = len(results.history) if results else 0, classifier.state.is_conv
+    require(len(set(gathered([done]))) == 1, f"To resume, all machines must share the output_dir {plan.output_dir}.")
     if done == len(lessons):
         logger.info("The run in %s is already finished.", plan.output_dir)
         return read_results(plan.output_dir)
@@ -62,13 +71,16 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
     stopwatch = Stopwatch()
     with stopwatch.measure("eval"):
         evaluator = (TaskEvaluator if is_conv else Evaluator)(classifier, benchmark, show)
-    with RunProgress(plan, lessons[done:], resumed=results is not None, show=show) as progress:
+    progress = RunProgress(plan, lessons[done:], resumed=results is not None, show=show)
+    with progress, _tracking(plan, results) as tracking:
         if results is None:
             with stopwatch.measure("eval"):
                 initial, zero_shot = evaluator.untrained()
             progress.finish_stage()
             seconds = {**stopwatch.seconds, "total": perf_counter() - clock}
-            results = Results(plan.config, benchmark.class_names, benchmark.test_sizes, initial, zero_shot, seconds)
+            results = Results(
+                plan.config, plan.defaults, benchmark.class_names, benchmark.test_sizes, initial, zero_shot, seconds
+            )
             clock = perf_counter()
             if zero_shot is not None:
                 logger.info("Zero-shot accuracy on all %d classes: %.1f%%", sum(map(len, results.tasks)), zero_shot)
@@ -77,7 +89,7 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
             data = concatenate_datasets([benchmark.tasks[task]["train"] for task in lesson])
             heads = [len(names) for names in benchmark.class_names] if joint and is_conv else None
             before = classifier.state
-            report = classifier.learn(data, callbacks=[progress], assess=False, heads=heads)
+            report = classifier.learn(data, callbacks=[progress, tracking], assess=False, heads=heads, report_to="none")
             stopwatch = Stopwatch(report.seconds)
             with stopwatch.measure("eval"):
                 row, saved_row = evaluator.after(lesson[-1])
@@ -98,6 +110,11 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
             clock = perf_counter()
             # The model goes second: it says how far the run has come, so it must never be ahead of the results.
             content = results.write(plan.output_dir, classifier.encoder.device)
+            tracking.task_ended(content)
+            if lesson == lessons[-1] and rank() == 0:
+                page, plots = run_page(content)
+                write_together(plan.output_dir, {PAGE: page})
+                tracking.run_ended(content, plots)
             accuracy = step_accuracy(saved_row[: lesson.stop], benchmark.test_sizes) or 0.0
             result = Result(
                 public_name(benchmark.settings.dataset_name), accuracy, sum(benchmark.test_sizes[: lesson.stop])
@@ -108,6 +125,13 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
                 "Task %d of %d: %.1f%% on %d classes", lesson.stop, num_tasks, accuracy, len(classifier.classes)
             )
     return content
+
+
+def _tracking(plan: Plan, results: Results | None) -> Tracking:
+    args = training_arguments(plan.training, Hardware.choose(plan.training))
+    targets = list(args.report_to or []) if rank() == 0 else []
+    name = run_id(plan.output_dir, resumed=results is not None) if targets else ""
+    return Tracking(targets, args, plan.config, name, results.history if results else [])
 
 
 def _residuals(plan: Plan, classifier: ContinualClassifier, before: ModelState, task: int) -> dict[str, float] | None:

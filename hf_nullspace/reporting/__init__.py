@@ -1,1 +1,1 @@
-"""Tables, from `results.json` alone."""
+"""Tables, plots and pages, from `results.json` alone."""

@@ -1,9 +1,14 @@
-"""CPU threads under `accelerate launch`."""
+"""CPU threads, when several processes share a machine."""
 
 import os
 
 import psutil
 import torch
+
+
+def available_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 def undo_launcher_thread_limit() -> None:
@@ -22,6 +27,4 @@ def undo_launcher_thread_limit() -> None:
     except psutil.Error:
         return
     if not chosen and any("accelerate" in word for word in words):
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
-        torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+        torch.set_num_threads(max(1, available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))

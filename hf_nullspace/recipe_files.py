@@ -13,6 +13,7 @@ from hf_nullspace.files import shipped
 from hf_nullspace.settings import load_yaml
 
 _MAX_BYTES = 2**20
+_FOR_OTHER_TOOLS = ("accelerate", "wandb")
 
 # When the key on the left changes, the keys on the right no longer describe it.
 _TIED = {
@@ -60,8 +61,8 @@ class Recipe:
 
 def load_recipe(name_or_path: str, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """Read a YAML file or a shipped recipe, with all that it extends."""
-    path = _find(name_or_path, Path())
-    recipe = Recipe(name_or_path if name_or_path in shipped_recipes() else path.stem)
+    path = find_recipe(name_or_path, Path())
+    recipe = Recipe(recipe_name(path))
     for layer in _layers(path, ()):
         recipe.override(layer)
     recipe.override(overrides or {})
@@ -69,37 +70,44 @@ def load_recipe(name_or_path: str, overrides: Mapping[str, Any] | None = None) -
     return recipe
 
 
-def shipped_recipes() -> dict[str, Path]:
-    """Recipes by name. A file whose name starts with `_` is only there to be extended."""
-    root = shipped("recipes")
-    paths = sorted(path for path in root.rglob("*.yaml") if not path.name.startswith("_"))
-    return {path.relative_to(root).with_suffix("").as_posix(): path for path in paths}
+def shipped_recipes(sweeps: bool = False) -> dict[str, Path]:
+    """Recipes, or sweep files, by name. A file whose name starts with `_` is only there to be extended."""
+    paths = sorted(path for path in shipped("recipes").rglob("*.yaml") if not path.name.startswith("_"))
+    names = {recipe_name(path): path for path in paths if path.parent.name not in _FOR_OTHER_TOOLS}
+    return {name: path for name, path in names.items() if name.startswith("sweeps/") == sweeps}
 
 
-def describe_recipes() -> list[dict[str, str]]:
-    return [{"name": name, "description": _read(path)["description"]} for name, path in shipped_recipes().items()]
+def recipe_name(path: Path) -> str:
+    root, path = shipped("recipes").resolve(), path.resolve()
+    return path.relative_to(root).with_suffix("").as_posix() if path.is_relative_to(root) else path.stem
 
 
-def _find(name: str, beside: Path) -> Path:
+def describe_recipes(sweeps: bool = False) -> list[dict[str, str]]:
+    paths = shipped_recipes(sweeps)
+    return [{"name": name, "description": read_recipe_file(path)["description"]} for name, path in paths.items()]
+
+
+def find_recipe(name: str, beside: Path) -> Path:
     root = shipped("recipes")
     for path in (beside / Path(name).expanduser(), root / f"{name}.yaml", root / name):
         if path.is_file():
             return path
     require(not name.endswith((".yaml", ".yml")), f"The recipe file {beside / name} does not exist.")
-    raise unknown("recipe", name, shipped_recipes())
+    raise unknown("recipe", name, shipped_recipes() | shipped_recipes(sweeps=True))
 
 
 def _layers(path: Path, children: tuple[Path, ...]) -> list[dict[str, Any]]:
     """The contents of a recipe's ancestors and then its own, in the order in which they apply."""
     require(path.resolve() not in children, f"The recipe {path} extends itself.")
-    values = _read(path)
+    values = read_recipe_file(path)
+    require("runs" not in values, f"{path} is a sweep file, not a recipe. Give it to `hf-nullspace sweep`.")
     parents = values.pop("extends", None) or []
     lineage = (*children, path.resolve())
     names = parents if isinstance(parents, list) else [parents]
-    return [*(layer for name in names for layer in _layers(_find(str(name), path.parent), lineage)), values]
+    return [*(layer for name in names for layer in _layers(find_recipe(str(name), path.parent), lineage)), values]
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_recipe_file(path: Path) -> dict[str, Any]:
     require(path.stat().st_size <= _MAX_BYTES, f"{path} is over 1 MiB, which is too large for a recipe.")
     values = _parse(path.read_bytes(), f"The recipe {path}")
     require(isinstance(values, dict), f"The recipe {path} must hold lines of the form `key: value`.")
