@@ -175,10 +175,18 @@ def python(*arguments, status=0, cwd=ROOT, env=None):
     return process
 
 
-def launch_two(*arguments):
-    """`accelerate launch` with two CPU processes on loopback."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    options = ["--multi_gpu", "--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", port]
-    return python("-m", "accelerate.commands.launch", *options, *arguments)
+        return probe.getsockname()[1]
+
+
+def launch(config, *arguments, port=None, status=0):
+    """`accelerate launch` under a shipped config, with two CPU processes on loopback."""
+    options = ["--config_file", ROOT / f"recipes/accelerate/{config}.yaml", "--num_processes", 2]
+    where = ["--main_process_ip", "127.0.0.1", "--main_process_port", port or free_port()]
+    return python("-m", "accelerate.commands.launch", *options, *where, *arguments, status=status)
+
+
+def launch_two(*arguments):
+    return launch("one_machine", *arguments)

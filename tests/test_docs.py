@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from hf_nullspace.cli import main
-from hf_nullspace.experiment.recipes import load_recipe
+from hf_nullspace.recipe_files import load_recipe
 from tests.stand_in_hub import StandInHub
 from tests.support import ROOT, SIGLIP, photo_folder, python
 

@@ -7,8 +7,8 @@ from transformers import AutoModel, AutoProcessor
 from hf_nullspace import ContinualClassifier, split_tasks
 from hf_nullspace.data.cache import decode
 from hf_nullspace.data.sources import load_source
-from hf_nullspace.experiment.recipes import load_recipe
 from hf_nullspace.experiment.run import run
+from hf_nullspace.recipe_files import load_recipe
 from tests.support import CIFAR100, SIGLIP, needs_cifar
 
 pytestmark = pytest.mark.pretrained

@@ -3,8 +3,8 @@ import pytest
 from hf_nullspace import UsageError
 from hf_nullspace.catalog import with_defaults
 from hf_nullspace.classifier.settings import LEARNING_DEFAULTS
-from hf_nullspace.experiment.recipes import load_recipe, shipped_recipes
 from hf_nullspace.methods import create_method
+from hf_nullspace.recipe_files import load_recipe, shipped_recipes
 
 
 def test_cifar100_has_the_published_order_and_settings():

@@ -1,7 +1,7 @@
 import json
 
-from hf_nullspace.experiment.recipes import load_recipe
 from hf_nullspace.experiment.run import run
+from hf_nullspace.recipe_files import load_recipe
 from tests.support import CIFAR100, needs_cifar, python
 
 

@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 from hf_nullspace import UsageError
 from hf_nullspace.classifier.features import FrozenFeatures
-from hf_nullspace.experiment.recipes import load_recipe
 from hf_nullspace.experiment.run import run
 from hf_nullspace.models.encoder import Encoder
+from hf_nullspace.recipe_files import load_recipe
 from tests.support import assert_identical, photo_folder, save_tiny_checkpoint, start, state_of
 
 

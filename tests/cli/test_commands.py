@@ -36,7 +36,7 @@ def test_list(capsys):
     assert {"quickstart", "cifar100/dmnsp"} <= {line.split()[0] for line in capsys.readouterr().out.splitlines()}
 
 
-@pytest.mark.parametrize("words", [["--help"], ["train", "--help"], ["list", "recipes"]])
+@pytest.mark.parametrize("words", [["--help"], ["train", "--help"], ["list", "recipes"], ["sweep", "--help"]])
 def test_help_and_list_import_nothing_heavy(words):
     process = python("-X", "importtime", "-m", "hf_nullspace", *words)
     imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}

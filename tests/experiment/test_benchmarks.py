@@ -9,8 +9,8 @@ from hf_nullspace import ContinualClassifier, UsageError
 from hf_nullspace.data.cache import decode
 from hf_nullspace.data.splits import resolve_order, split_by_permutation
 from hf_nullspace.experiment.plan import make_plan
-from hf_nullspace.experiment.recipes import load_recipe, shipped_recipes
 from hf_nullspace.experiment.run import run
+from hf_nullspace.recipe_files import load_recipe, shipped_recipes
 from tests.support import QUICK, colour_image
 
 METHODS = [

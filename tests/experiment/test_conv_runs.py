@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 
 from hf_nullspace import ContinualClassifier, split_tasks
 from hf_nullspace.data.sources import load_source
-from hf_nullspace.experiment.recipes import load_recipe
 from hf_nullspace.experiment.run import run
+from hf_nullspace.recipe_files import load_recipe
 from hf_nullspace.reporting.tables import closing_table
 from tests.support import CIFAR100, QUICK_CONV, assert_identical, colour_image, flags, launch_two, needs_cifar
 

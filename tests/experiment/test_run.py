@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 
 from hf_nullspace import ContinualClassifier, split_tasks
 from hf_nullspace.data.sources import load_source
-from hf_nullspace.experiment.recipes import load_recipe, shipped_recipes
 from hf_nullspace.experiment.run import run
+from hf_nullspace.recipe_files import load_recipe, shipped_recipes
 from tests.support import CIFAR100, QUICK, assert_identical, flags, launch_two, needs_cifar, start
 
 KEYS = {"format_version", "method", "config", "tasks", "accuracy_matrix", "initial_accuracy", "metrics", "zero_shot"}

@@ -1,0 +1,11 @@
+description: "GPCNS, Table 2: with and without scaling"
+grid: {seed: [1, 2, 3, 4, 5]}
+runs:
+  - recipes: [
+      split_cifar100/gpcns, split_cifar100/trgp+gpcns, split_cifar100/sgp+gpcns, split_miniimagenet/gpcns,
+      split_miniimagenet/trgp+gpcns, split_miniimagenet/sgp+gpcns,
+    ]
+    grid: {method_args.scaling: [true, false]}
+  - recipes: [cifar100_superclass/gpcns, cifar100_superclass/trgp+gpcns, cifar100_superclass/sgp+gpcns]
+    grid: {method_args.scaling: [true, false]}
+    settings: {scramble_pixels: true}
