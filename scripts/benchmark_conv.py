@@ -120,7 +120,10 @@ def main() -> None:
     seconds["hf_nullspace"] = clock.seconds()
 
     machine = environment(classifier.encoder.device)
-    rows = [["An epoch", "Seconds", "x authors"], *([name, s, seconds["authors"] / s] for name, s in seconds.items())]
+    rows: list[Any] = [
+        ["An epoch", "Seconds", "x authors"],
+        *([name, s, seconds["authors"] / s] for name, s in seconds.items()),
+    ]
     print(
         json.dumps({"seconds": seconds, "environment": machine})
         if options.json

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from hf_nullspace.cli import main
+from hf_nullspace.experiment.sweep import expand
 from hf_nullspace.recipe_files import load_recipe
 from tests.stand_in_hub import StandInHub
 from tests.support import ROOT, SIGLIP, photo_folder, python
@@ -52,6 +53,13 @@ def test_the_conv_nets_page(photos, capsys):
         assert main(shlex.split(line)[1:]) == 0
     exec(*blocks("docs/conv-nets.md", "python"), {})
     assert capsys.readouterr().out.endswith("\njay\n")
+
+
+def test_the_sweep_examples(tmp_path, capsys):
+    (tmp_path / "a.yaml").write_text(*blocks("docs/experiments.md", "yaml"))
+    assert len(expand([str(tmp_path / "a.yaml")], {}, {})) == 15
+    assert main([*shlex.split(blocks("docs/experiments.md", "bash")[0].splitlines()[0])[1:], "--dry_run"]) == 0
+    assert len(capsys.readouterr().out.splitlines()) == 6
 
 
 def test_every_link_leads_to_a_page_and_a_heading():

@@ -81,7 +81,7 @@ def make_plan(recipe: Recipe) -> Plan:
     upload = take(Upload, values)
     run, model, data = take(RunSettings, values), take(ModelSettings, values), take(DataSettings, values)
     method_args = asdict(create_method(run.method, run.method_args).config)
-    training = LEARNING_DEFAULTS | {"feature_cache": True} | check_training(values)
+    training: dict[str, Any] = LEARNING_DEFAULTS | {"feature_cache": True} | check_training(values)
     # A W&B sweep's agent gives all its runs one command, and each an id.
     trial = f"/{os.environ['WANDB_RUN_ID']}" if {"WANDB_SWEEP_ID", "WANDB_RUN_ID"} <= os.environ.keys() else ""
     training["output_dir"] = training.get("output_dir") or f"runs/{recipe.name}{trial}"

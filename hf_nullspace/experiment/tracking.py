@@ -92,10 +92,9 @@ def _start_wandb(config: dict[str, Any], run_id: str, name: str | None) -> Any:
     ours = {"project": "hf-nullspace", "id": run_id, "group": group, "name": f"{group}-seed-{config['seed']}"}
     variables = {"project": "WANDB_PROJECT", "id": "WANDB_RUN_ID", "group": "WANDB_RUN_GROUP", "name": "WANDB_NAME"}
     options: dict[str, Any] = {key: value for key, value in ours.items() if variables[key] not in os.environ}
+    options |= {"name": name} if name else {}
     try:
-        run = wandb.init(
-            **options | ({"name": name} if name else {}), config=config, resume="allow", allow_val_change=True
-        )
+        run = wandb.init(**options, config=config, resume="allow", allow_val_change=True)
     except wandb.Error as error:
         raise UsageError(
             f"Cannot start W&B: {first_line(error)}\nRun `wandb login`, or set WANDB_MODE=offline."

@@ -141,7 +141,7 @@ def _matrices(rows: list[Row]) -> Figure:
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         for t, j in np.argwhere(~np.isnan(mean)) if count <= (10 if len(rows) == 1 else 6) else ():
-            colour = "black" if image.norm(mean[t, j]) > 0.55 else "white"
+            colour = "black" if mean[t, j] - low > 0.55 * (high - low) else "white"
             axes.text(
                 j,
                 t + count - len(mean),

@@ -34,7 +34,9 @@ class TaskTrainer(NullSpaceTrainer):
         if isinstance(scheduler, LambdaLR):
             epochs = self.args.num_train_epochs or 1
             length = math.ceil(num_training_steps / epochs)
-            factors = [partial(self._rate, factor, warmup, length, epochs) for factor in scheduler.lr_lambdas]
+            factors: list[Any] = [
+                partial(self._rate, factor, warmup, length, epochs) for factor in scheduler.lr_lambdas
+            ]
             self.lr_scheduler = LambdaLR(scheduler.optimizer, factors)
         return self.lr_scheduler
 
