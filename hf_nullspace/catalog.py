@@ -197,7 +197,7 @@ METHODS = {
             "adam_nscl",
             "Projects Adam's steps into the null space of all earlier inputs",
             "adam_nscl:AdamNSCL",
-            _on(PRETRAINED)
+            _on(PRETRAINED, method_args={"normalize": False})
             | _on(
                 CONV,
                 optim="adamw_torch_fused",

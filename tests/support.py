@@ -134,6 +134,8 @@ def start(checkpoint, method="dmnsp", method_args=None, **settings):
     """A classifier that trains and keeps the update, however few and easy its images."""
     if method == "soft_nullspace":
         method_args = {"min_images": 0, "guard": False} | (method_args or {})
+    if method == "adam_nscl" and checkpoint not in CONV_NETS:  # a = 10 leaves a tower this narrow five directions
+        method_args = {"a": 100} | (method_args or {})
     quick = QUICK_CONV if checkpoint in CONV_NETS else QUICK
     return ContinualClassifier.from_base(checkpoint, method, method_args, **quick | settings)
 

@@ -22,6 +22,8 @@ from hf_nullspace.subspace.spectrum import Spectrum, accumulate
 class AdamNSCLConfig(LayerChoice):
     a: float = 10.0
     """Directions whose eigenvalue is at most this many times the smallest stay free."""
+    normalize: bool = True
+    """Divide the projector by its Frobenius norm, which lowers a wide layer's rate many times."""
     samples: int | None = None
     """The number of examples on which a task is measured; by default, all."""
     norm_penalty: float = 100.0
@@ -80,7 +82,7 @@ class AdamNSCL(LayerMethod):
     def projectors(self, optimizer: torch.optim.Optimizer) -> list[Projector]:
         spaces = {name: null_space(self._gram(name), self.config.a) for name in self.protected_layers()}
         return [
-            Projector(self.layers[name].weight, operator.cheapest(), "update", scale=scale)
+            Projector(self.layers[name].weight, operator.cheapest(), "update", scale=scale if self.config.normalize else 1)
             for name, (operator, scale) in spaces.items()
         ]
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 # Eigenvalues under this share of the trace are rounding error.
 _FLOOR = 1e-12
+_SKETCH = 160
 
 
 class Spectrum(NamedTuple):
@@ -78,7 +79,20 @@ class RowSum:
 
 def accumulate(spectrum: Spectrum, rows_NI: Tensor) -> Spectrum:
     """K + ZᵀZ, where the rows of Z are inputs, a gradient or a transposed basis."""
-    return Spectrum.of_rows(torch.cat([spectrum.rows(), rows_NI.double()]))
+    return Spectrum.of_rows(torch.cat([spectrum.rows(), _compressed(rows_NI.double())]))
+
+
+def _compressed(rows_NI: Tensor) -> Tensor:
+    """Fewer rows with the same Gram matrix, if a random sketch finds that these have a low rank.
+
+    A wide layer's gradient has thousands of rows, and at most the rank of its batch.
+    """
+    if min(rows_NI.shape) < 4 * _SKETCH:
+        return rows_NI
+    sketch_IK = torch.randn(rows_NI.shape[1], _SKETCH, generator=torch.Generator().manual_seed(0)).to(rows_NI)
+    few_KI = torch.linalg.qr(rows_NI @ sketch_IK).Q.mT @ rows_NI
+    whole = rows_NI.square().sum()
+    return few_KI if whole - few_KI.square().sum() <= _FLOOR * whole else rows_NI
 
 
 def top(spectrum: Spectrum, threshold: float, power: int) -> Spectrum:

@@ -52,7 +52,8 @@ class ConvTrainer(TaskTrainer):
         return loss
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
-        return grad_norm  # `Trainer` would pass twice over every gradient, only to log it
+        """`Trainer` would pass twice over every gradient, only to log it. Under fp16, that also unscales them."""
+        return super()._get_grad_norm(model, grad_norm) if self.args.fp16 else grad_norm
 
     def batches_of(self, dataset: Any, rows: Tensor, size: int | None = None) -> Iterable[Any]:
         """Whole batches go to each process, so that their statistics are those of a run with one."""

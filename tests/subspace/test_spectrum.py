@@ -109,3 +109,12 @@ def test_a_row_sum_is_the_gram_matrix_with_few_rows_or_many(count):
         total.add(chunk)
     assert_close(gram(total.spectrum()), rows.double().T @ rows.double())
     assert_close(total.sum_I, rows.double().sum(0))
+
+
+@pytest.mark.parametrize("rank", [0, 13, 200])
+def test_a_large_gradient_has_its_own_spectrum_whatever_its_rank(rank):
+    torch.manual_seed(0)
+    gradient = torch.randn(700, rank) * torch.logspace(0, -2, rank) @ torch.randn(rank, 640)
+    spectrum = accumulate(Spectrum.empty(640), gradient)
+    assert_close(spectrum.sigma_K, torch.linalg.svdvals(gradient.double())[:rank])
+    assert_close(gram(spectrum), gradient.double().T @ gradient.double(), atol=1e-4, rtol=0)
