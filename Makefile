@@ -24,8 +24,9 @@ $(VENV)/.installed: pyproject.toml
 quickstart: install
 	$(BIN)/accelerate launch scripts/train.py quickstart
 
+# The test models are too small to keep several threads busy, so each core takes files of its own.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -171,7 +171,7 @@ def python(*arguments, status=0, cwd=ROOT, env=None):
         env=os.environ | (env or {}),
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=1200,
     )
     assert process.returncode == status, process.stderr[-4000:]
     return process

@@ -82,7 +82,9 @@ class AdamNSCL(LayerMethod):
     def projectors(self, optimizer: torch.optim.Optimizer) -> list[Projector]:
         spaces = {name: null_space(self._gram(name), self.config.a) for name in self.protected_layers()}
         return [
-            Projector(self.layers[name].weight, operator.cheapest(), "update", scale=scale if self.config.normalize else 1)
+            Projector(
+                self.layers[name].weight, operator.cheapest(), "update", scale=scale if self.config.normalize else 1
+            )
             for name, (operator, scale) in spaces.items()
         ]
 

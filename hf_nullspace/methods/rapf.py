@@ -153,7 +153,8 @@ class RAPF(Method):
             self._epoch, self._order, self._next = int(self.progress.epoch), torch.randperm(self._num_old).tolist(), 0
         count = self.config.replay_classes
         if count is None:
-            count = math.ceil(max(_REPLAY_PER_EPOCH / self.config.replay_samples, self._num_old) / self.progress.steps)
+            steps = self.progress.steps
+            count = max(_REPLAY_PER_EPOCH // (self.config.replay_samples * steps), math.ceil(self._num_old / steps))
         replayed = tuple(self._order[index % self._num_old] for index in range(self._next, self._next + count))
         self._next += count
         return loss_fn({**batch, "replayed": replayed})

@@ -1,5 +1,5 @@
 description: RAPF on CUB-200 in 10 tasks
 extends: [../_frozen_clip.yaml, _benchmark.yaml]
 method: rapf
-method_args: {replay_classes: 10, replay_samples: 10, alpha: 0.65, fusion_bias: 0.8, shrinkage: true}
+method_args: {replay_samples: 10, alpha: 0.65, fusion_bias: 0.8, shrinkage: true}
 per_device_train_batch_size: 32

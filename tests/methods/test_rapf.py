@@ -68,8 +68,15 @@ def test_an_epoch_cycles_through_the_old_classes():
     method._num_old, method._epoch = 5, -1
     drawn = [c for _ in range(5) for c in method.loss({}, lambda batch: batch["replayed"])]
     assert sorted(drawn[:5]) == list(range(5)) and drawn[5:] == drawn[:5]
-    method.config, method.progress = RAPFConfig(), Progress(steps=40)
-    assert len(method.loss({}, lambda batch: batch["replayed"])) * 10 * 40 == 2000
+
+
+@pytest.mark.parametrize(
+    ("steps", "samples", "old", "classes"), [(50, 20, 90, 2), (38, 10, 180, 5), (19, 10, 180, 10), (10, 20, 90, 10)]
+)
+def test_the_replay_is_the_published_one_at_full_size_and_keeps_up_on_less_data(steps, samples, old, classes):
+    method = create_method("rapf", {"replay_samples": samples})
+    method._num_old, method._epoch, method.progress = old, -1, Progress(steps=steps)
+    assert len(method.loss({}, lambda batch: batch["replayed"])) == classes
 
 
 @pytest.mark.parametrize(
