@@ -109,7 +109,7 @@ def test_no_token_is_saved_and_the_card_has_no_local_path(saved, clip):
     assert not any(b"hf_secret" in path.read_bytes() for path in saved.iterdir())
     card = ModelCard.load(saved / "README.md")
     assert card.data.library_name == "peft"
-    assert 'task 1: ["red", "green"]' in card.text and clip not in card.content
+    assert 'task 0: ["red", "green"]' in card.text and clip not in card.content
 
 
 def test_a_model_asked_for_float32_stays_in_float32(clip, tmp_path):

@@ -99,5 +99,6 @@ def test_miniimagenet_runs_on_a_stand_in_with_the_hubs_columns(train, tmp_path):
             tmp_path / f"mini/data/{split}.parquet"
         )
     results = train("split_miniimagenet/gpcns", dataset_name=str(tmp_path / "mini"), max_classes=10, num_tasks=2)
-    assert results["tasks"] == [[names[n] for n in ids] for ids in ([61, 49, 86, 78, 5], [91, 81, 82, 89, 18])]
+    words = load_recipe("split_miniimagenet/gpcns").values["wordnet_names"]
+    assert results["tasks"] == [[words[n] for n in ids] for ids in ([61, 49, 86, 78, 5], [91, 81, 82, 89, 18])]
     assert results["test_sizes"] == [5, 5] and len(results["history"][-1]["method"]["protected_directions"]) == 20
