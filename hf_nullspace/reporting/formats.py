@@ -17,6 +17,7 @@ CSV_START = "protocol,method,settings,seeds,"
 _LEGEND = "Accuracies are per cent: the mean ± the sample standard deviation over seeds."
 _PUBLISHED = ("avg", "last", "acc", "bwt")
 
+_LATEX_ROWS = 18
 _LATEX = {
     **{sign: rf"\{sign}" for sign in "&%$#_{}"},
     **{sign: f"{{{sign}}}" for sign in "[]*"},  # after a line break they would be its arguments
@@ -83,16 +84,16 @@ def latex(tables: Sequence[Table]) -> str:
         f"% {SIGNATURE}",
         r"\documentclass{article}",
         r"\usepackage[T1]{fontenc}",
-        r"\usepackage{booktabs,longtable}",
+        r"\usepackage{booktabs}",
     ]
     lines += [r"\usepackage[landscape,margin=15mm]{geometry}", r"\begin{document}", r"\small", text(_LEGEND), ""]
     for table in tables:
         heading, *rows = (" & ".join(map(text, line)) + r" \\" for line in table.cells())
-        lines += [
-            rf"\begin{{longtable}}{{p{{6cm}}{'r' * (len(table.cells()[0]) - 1)}}}",
-            rf"\caption{{{text(table.title)}}} \\",
-        ]
-        lines += [r"\toprule", heading, r"\midrule", r"\endhead", *rows, r"\bottomrule", r"\end{longtable}"]
+        begin = rf"\begin{{tabular}}{{p{{6cm}}{'r' * (len(table.cells()[0]) - 1)}}}"
+        lines.append(rf"\subsection*{{{text(table.title)}}}")
+        for start in range(0, len(rows), _LATEX_ROWS):  # a longtable would need a second pass to line up
+            body = [r"\toprule", heading, r"\midrule", *rows[start : start + _LATEX_ROWS], r"\bottomrule"]
+            lines += [begin, *body, r"\end{tabular}\par\medskip\noindent"]
         lines += [*map(text, table.notes()), ""]
     return "\n".join([*lines, r"\end{document}", ""])
 

@@ -173,7 +173,7 @@ def _residuals(rows: list[Row]) -> Figure | None:
     by_task.set(title="Residual, mean over layers", xlabel="Tasks learned", ylabel="‖ΔW X‖ / ‖X‖")
     by_layer.set(title="Residual, mean over tasks", xlabel="Trainable layer, from the input")
     for axes in (by_task, by_layer):
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     _legend(figure)
     return figure
