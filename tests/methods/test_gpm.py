@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from hf_nullspace import ContinualClassifier, UsageError, protect
+from hf_nullspace.data.cache import decode
 from hf_nullspace.methods import create_method
 from hf_nullspace.methods.cgp import pools
 from hf_nullspace.methods.layers import input_rows
@@ -179,11 +180,13 @@ def test_trgp_on_adapters_scores_each_task_under_its_own_weights(clip, tasks, tm
     classifier.save_pretrained(tmp_path)
     scaled = scores(classifier, images)
     assert_identical(scores(ContinualClassifier.from_pretrained(tmp_path), images), scaled)
+    pixels = decode(images, classifier.manifest.preprocessing)
+    own = classifier.scorer.logits(pixels)
     for key in list(filter(is_scaling, classifier.state.weights)):
         del classifier.state.weights[key]
     classifier.encoder.load_weights(classifier.state.weights)
-    gaps = (scores(classifier, images).log() - scaled.log()).diff().abs().amax(0)
-    assert gaps[0] < 1e-4 < gaps[1:].min()  # the first task alone uses the plain weights
+    same = (classifier.scorer.logits(pixels) == own).all(0)
+    assert same.tolist() == [True] * 2 + [False] * 4  # the first task alone uses the plain weights
 
 
 def test_cgp_pools_chains_of_similar_classes():
