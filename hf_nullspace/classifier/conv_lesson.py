@@ -5,7 +5,6 @@ from torch import Tensor
 
 from hf_nullspace.catalog import method_info
 from hf_nullspace.classifier.lesson import ImageLesson
-from hf_nullspace.classifier.settings import task_seed
 from hf_nullspace.errors import require
 from hf_nullspace.methods.probe import Probe
 from hf_nullspace.models import norm_statistics
@@ -33,7 +32,7 @@ class ConvLesson(ImageLesson):
         self._has_scalings = any(map(is_scaling, self.scorer.state.weights))
         self._num_old = sum(self._sizes[: self.index])
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(task_seed(self.settings["seed"], self.index))
+            torch.default_generator.manual_seed(self.task_seed)
             new_CD = encoder.architecture.initialise(
                 torch.empty(self.num_classes - self._num_old, encoder.embedding_size)
             )

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from hf_nullspace.classifier.features import FrozenFeatures
 from hf_nullspace.classifier.lesson import ImageLesson
 from hf_nullspace.classifier.scoring import Scorer
-from hf_nullspace.classifier.settings import Hardware, task_seed, training_arguments
+from hf_nullspace.classifier.settings import Hardware, training_arguments
+from hf_nullspace.data.cache import TrainingImages
 from hf_nullspace.errors import require
 from hf_nullspace.models.head import Head
 from hf_nullspace.models.text_head import class_prompt, extend_prompts, text_head
@@ -51,7 +52,7 @@ class FeatureLesson(ImageLesson):
         return float(self.features.encoder.base.logit_scale.exp())
 
     def seed(self) -> None:
-        torch.manual_seed(task_seed(self.settings["seed"], self.index))
+        torch.manual_seed(self.task_seed)
 
     def fit(self, model: nn.Module, features: Tensor, labels: Tensor, rate: float = 1, **settings: Any) -> None:
         if not self.can_train:
@@ -61,7 +62,9 @@ class FeatureLesson(ImageLesson):
         args = training_arguments(settings, Hardware(self.hardware.device, torch.float32), self.index, len(labels))
         args.seed += self._stages
         data = _Rows({"features": features, "labels": labels}, "cpu" if args.dataloader_num_workers else args.device)
-        trainer = _FeatureTrainer(model, args, _Rows.collate, data, callbacks=list(self.callbacks), method=self.method)
+        trainer = _FeatureTrainer(
+            model, args, TrainingImages.collate, data, callbacks=list(self.callbacks), method=self.method
+        )
         with self.stopwatch.measure("train"):
             output = trainer.train()
         model.cpu().eval()
@@ -87,7 +90,3 @@ class _Rows(torch.utils.data.Dataset):
 
     def __getitems__(self, indices: list[int]) -> dict[str, Tensor]:
         return {key: tensor[indices] for key, tensor in self.columns.items()}
-
-    @staticmethod
-    def collate(batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        return batch

@@ -47,6 +47,7 @@ class ImageLesson:
         self.num_classes = len(self.manifest.classes)
         has_steps = settings["num_train_epochs"] > 0 or settings["max_steps"] > 0
         self.can_train = method_info(self.manifest.method).trains and has_steps and self.num_classes > 1
+        self.task_seed = task_seed(settings["seed"], self.index)
         self.stopwatch = Stopwatch()
         self.training: dict[str, Any] = {"steps": 0, "batch_size": None, "loss": None}
         self.progress = rank() == 0 and not settings.get("disable_tqdm")
@@ -57,7 +58,7 @@ class ImageLesson:
         return keep_near(decode(self.images, self.manifest.preprocessing, self.progress), self.hardware.device)
 
     def generator(self) -> torch.Generator:
-        return torch.Generator().manual_seed(task_seed(self.settings["seed"], self.index))
+        return torch.Generator().manual_seed(self.task_seed)
 
     def timed(self) -> AbstractContextManager[None]:
         return self.stopwatch.measure("memory")

@@ -52,11 +52,11 @@ class Scorer:
         if not self.state.differs_by_task:
             return self.scores(self.features(pixels_BHWC, progress=progress))
         logits_BC = torch.full((len(pixels_BHWC), len(manifest.classes)), -torch.inf)
-        owners_C = torch.tensor(manifest.class_tasks)
-        for task in owners_C.unique().tolist():
+        owners_C, head = torch.tensor(manifest.class_tasks), self.head_with([])
+        for task in (owners_C if tasks_B is None else tasks_B).unique().tolist():
             rows = torch.arange(len(pixels_BHWC)) if tasks_B is None else torch.nonzero(tasks_B == task)[:, 0]
             with viewing(task):
-                own_BC = self.scores(self.features(pixels_BHWC, rows, progress))
+                own_BC = self.scores(self.features(pixels_BHWC, rows, progress), head)
             logits_BC[rows] = own_BC.where(owners_C == task, logits_BC[rows])
         return logits_BC
 

@@ -12,14 +12,15 @@ logger = logging.getLogger(__name__)
 
 
 def sweep(args: Namespace) -> int:
-    from hf_nullspace.experiment.jobs import Workers, is_finished
+    from hf_nullspace.experiment.jobs import LOGS, Workers, is_finished
     from hf_nullspace.experiment.sweep import expand
 
     output_dir, (index, count) = Path(args.output_dir).expanduser(), args.shard
     jobs = expand(args.recipes, args.grid, args.settings)[index::count]
     left = [job for job in jobs if not is_finished(job, output_dir)]
     if args.dry_run:
-        print("\n".join(f"{job.name}\t{'to run' if job in left else 'finished'}" for job in jobs))
+        to_run = {job.name for job in left}
+        print("\n".join(f"{job.name}\t{'to run' if job.name in to_run else 'finished'}" for job in jobs))
         return 0
     failures = {}
     if left:
@@ -27,7 +28,7 @@ def sweep(args: Namespace) -> int:
 
         require_known_keys({key for job in left for key in job.values()})
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running jobs are stopped too
-        logger.info("%d of %d runs are left. Their logs are in %s.", len(left), len(jobs), output_dir / "logs")
+        logger.info("%d of %d runs are left. Their logs are in %s.", len(left), len(jobs), output_dir / LOGS)
         failures = Workers(output_dir, args.jobs).run(left)
     print(f"{len(left) - len(failures)} finished, {len(jobs) - len(left)} skipped as finished, {len(failures)} failed.")
     for name, why in failures.items():

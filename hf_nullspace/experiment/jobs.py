@@ -19,7 +19,7 @@ from hf_nullspace.settings import dump_yaml
 
 logger = logging.getLogger(__name__)
 
-_LOGS, _DONE = "logs", ".nullspace-finished"
+LOGS, _DONE = "logs", ".nullspace-finished"
 
 
 def is_finished(job: Job, output_dir: Path) -> bool:
@@ -62,7 +62,7 @@ class Workers:
                         process.terminate()
 
     def _run(self, job: Job) -> str | None:
-        folder, log = self.output_dir / job.name, self.output_dir / _LOGS / f"{job.name}.log"
+        folder, log = self.output_dir / job.name, self.output_dir / LOGS / f"{job.name}.log"
         log.parent.mkdir(parents=True, exist_ok=True)
         environment = self._places.get()
         # The settings go in a file that only this user can read, since one may be a token.

@@ -51,9 +51,7 @@ class Tracking(TrainerCallback, AbstractContextManager["Tracking"]):
     def task_ended(self, results: Mapping[str, Any]) -> None:
         record, matrix = results["history"][-1], results["accuracy_matrix"]
         scalars = {
-            "tasks": sum(accuracy is not None for accuracy in matrix[-1])
-            if results["metrics"]["avg"] is None
-            else len(matrix),
+            "tasks": len(results["tasks"] if results["metrics"]["avg"] is None else matrix),
             **results["metrics"],
             "first_task": matrix[-1][0],
             **{f"subspace/{name}": size for name, size in record["method"].get("protected_directions", {}).items()},

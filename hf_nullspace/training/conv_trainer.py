@@ -35,7 +35,9 @@ class ConvTrainer(TaskTrainer):
     def get_train_dataloader(self) -> DataLoader[Any]:
         args = self.args
         seed = args.seed if args.data_seed is None else args.data_seed
-        return self._loader(_Epochs(len(self.train_dataset), args.train_batch_size, args.dataloader_drop_last, seed))
+        batches = _Epochs(len(self.train_dataset), args.train_batch_size, args.dataloader_drop_last, seed)
+        workers = args.dataloader_num_workers
+        return DataLoader(self.train_dataset, batch_sampler=batches, collate_fn=self.data_collator, num_workers=workers)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         if not (self._captured and self._steps and self._steps.started):
@@ -63,10 +65,6 @@ class ConvTrainer(TaskTrainer):
     def _sample_batches(self, samples: int | None) -> Iterable[Any]:
         rows = self._sample_rows(len(self.train_dataset), samples)
         return self.batches_of(self.train_dataset, rows, samples and _MAX_PROBE_BATCH)
-
-    def _loader(self, batches: Any) -> DataLoader[Any]:
-        workers = self.args.dataloader_num_workers
-        return DataLoader(self.train_dataset, batch_sampler=batches, collate_fn=self.data_collator, num_workers=workers)
 
 
 class _Epochs:
