@@ -19,6 +19,7 @@ from hf_nullspace.data.cache import TrainingImages, decode, keep_near
 from hf_nullspace.data.images import ImageSource
 from hf_nullspace.methods.base import Method
 from hf_nullspace.methods.probe import Probe
+from hf_nullspace.runtime.allocator import reusing_freed_memory
 from hf_nullspace.runtime.distributed import rank
 from hf_nullspace.runtime.stopwatch import Stopwatch
 from hf_nullspace.training.plateau import Plateau
@@ -78,7 +79,7 @@ class ImageLesson:
 
         args = training_arguments(settings, self.hardware, self.index, len(rows))
         device = torch.device("cpu") if args.dataloader_num_workers else self.hardware.device  # workers have no GPU
-        with self.stopwatch.measure("train"):
+        with self.stopwatch.measure("train"), reusing_freed_memory():
             data, plain = (
                 TrainingImages(self.pixels, labels, self.manifest.preprocessing, min_crop_area, device)
                 for min_crop_area in (settings["min_crop_area"], 1)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from hf_nullspace.data.cache import whole_batches
-from hf_nullspace.runtime.allocator import reuse_freed_memory
 from hf_nullspace.runtime.distributed import own_share, world_size
 from hf_nullspace.runtime.graphs import CapturedStep
 from hf_nullspace.training.task_trainer import TaskTrainer
@@ -23,7 +22,6 @@ class ConvTrainer(TaskTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._captured = CapturedStep(self._whole_step) if self.can_capture() else None
-        reuse_freed_memory()
 
     def can_capture(self) -> bool:
         """True on one GPU, for steps that are all alike and leave no state but the weights."""
