@@ -1,7 +1,9 @@
 """Recipe files: finding them, following `extends`, and laying flags over them."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from hf_nullspace.errors import UsageError, require, unknown
 from hf_nullspace.files import shipped
 from hf_nullspace.settings import load_yaml
 
-_MAX_BYTES = 2**20
+_MAX_BYTES, _MAX_FILES = 2**20, 64
 _FOR_OTHER_TOOLS = ("accelerate", "wandb")
 
 # When the key on the left changes, the keys on the right no longer describe it.
@@ -63,7 +65,7 @@ def load_recipe(name_or_path: str, overrides: Mapping[str, Any] | None = None) -
     """Read a YAML file or a shipped recipe, with all that it extends."""
     path = find_recipe(name_or_path, Path())
     recipe = Recipe(recipe_name(path))
-    for layer in _layers(path, ()):
+    for layer in _layers(path, (), count(1)):
         recipe.override(layer)
     recipe.override(overrides or {})
     recipe.values.pop("description", None)
@@ -89,22 +91,24 @@ def describe_recipes(sweeps: bool = False) -> list[dict[str, str]]:
 
 def find_recipe(name: str, beside: Path) -> Path:
     root = shipped("recipes")
-    for path in (beside / Path(name).expanduser(), root / f"{name}.yaml", root / name):
-        if path.is_file():
+    for path in (beside / os.path.expanduser(name), root / f"{name}.yaml", root / name):  # noqa: PTH111
+        if os.path.isfile(path):  # noqa: PTH113 (pathlib raises for an unknown user or too long a name)
             return path
     require(not name.endswith((".yaml", ".yml")), f"The recipe file {beside / name} does not exist.")
     raise unknown("recipe", name, shipped_recipes() | shipped_recipes(sweeps=True))
 
 
-def _layers(path: Path, children: tuple[Path, ...]) -> list[dict[str, Any]]:
+def _layers(path: Path, children: tuple[Path, ...], files: Iterator[int]) -> list[dict[str, Any]]:
     """The contents of a recipe's ancestors and then its own, in the order in which they apply."""
     require(path.resolve() not in children, f"The recipe {path} extends itself.")
+    require(next(files) <= _MAX_FILES, f"The recipe extends more than {_MAX_FILES} files.")
     values = read_recipe_file(path)
     require("runs" not in values, f"{path} is a sweep file, not a recipe. Give it to `hf-nullspace sweep`.")
     parents = values.pop("extends", None) or []
     lineage = (*children, path.resolve())
     names = parents if isinstance(parents, list) else [parents]
-    return [*(layer for name in names for layer in _layers(find_recipe(str(name), path.parent), lineage)), values]
+    paths = (find_recipe(str(name), path.parent) for name in names)
+    return [*(layer for parent in paths for layer in _layers(parent, lineage, files)), values]
 
 
 def read_recipe_file(path: Path) -> dict[str, Any]:

@@ -1,22 +1,37 @@
 """Settings as people type them, turned into values of the types that dataclass fields declare."""
 
+import math
 import re
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import fields
+from itertools import chain
 from typing import Any, TypeVar, get_type_hints
 
 import yaml
 
-from hf_nullspace.errors import UsageError, unknown
+from hf_nullspace.errors import UsageError, first_line, unknown
 
 T = TypeVar("T")
+
+_MAX_VALUES = 2**20
 
 
 class _Loader(yaml.SafeLoader):
     """YAML with JSON's idea of a number: `1e-3` is one, while `007`, `1:30`, `no` and dates stay text."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Aliases let a short file stand for billions of values, or contain itself."""
+        is_alias = self.check_event(yaml.AliasEvent)
+        node: Any = super().compose_node(parent, index)
+        if not is_alias:
+            parts = node.value if node.id == "sequence" else chain(*node.value) if node.id == "mapping" else []
+            node.size = 1 + sum(part.size for part in parts)
+        if getattr(node, "size", math.inf) > _MAX_VALUES:
+            raise yaml.MarkedYAMLError(problem=f"it has over {_MAX_VALUES:,} values", problem_mark=node.start_mark)
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         mapping = super().construct_mapping(node, deep)
@@ -43,7 +58,10 @@ for _tag, _pattern in {
 
 
 def load_yaml(source: str | bytes) -> Any:
-    return yaml.load(source, _Loader)
+    try:
+        return yaml.load(source, _Loader)
+    except (RecursionError, ValueError, LookupError, AttributeError) as error:  # as from `!!int x` or `!!bool x`
+        raise yaml.YAMLError(first_line(error)) from error
 
 
 def dump_yaml(value: Any) -> str:

@@ -18,7 +18,7 @@ def test_cifar100_has_the_published_order_and_settings():
     )
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_recipes() if "/" in name])
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if "/" in name and "small" not in name])
 def test_paper_recipes_have_their_method_its_settings_and_their_papers_model(name):
     values, (benchmark, method) = load_recipe(name).values, name.split("/")
     nets = {"split_cifar100": "alexnet", "cifar100_superclass": "lenet", "split_miniimagenet": "resnet18"}
@@ -42,6 +42,28 @@ def test_an_override_drops_what_was_tied_to_the_old_value():
     assert recipe.hints["label_column"] == "fine_label"
     assert "model_revision" not in load_recipe("quickstart", {"model_name_or_path": "other"}).values
     assert "expected_classes" in load_recipe("cifar100/dmnsp", {"dataset_name": "uoft-cs/cifar100"}).values
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
+            "over 1,048,576 values",
+        ),
+        ("class_order: &a [*a]", "over 1,048,576 values"),
+        ("class_order: " + "[" * 5000, "not valid YAML"),
+        ("seed: !!int x", "not valid YAML"),
+        ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("extends: [" + "quickstart, " * 100 + "]", "more than 64 files"),
+        ("extends: ~nobody-of-this-name/a", "Unknown recipe"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_small_file_cannot_ask_for_unbounded_work(text, message, tmp_path):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        load_recipe(str(tmp_path / "a.yaml"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

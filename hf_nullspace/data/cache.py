@@ -1,6 +1,7 @@
 """Images decoded once and kept as uint8, and the training batches that are made from them."""
 
 import math
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -82,7 +83,7 @@ def _decode_small(sources: Sequence[ImageSource], preprocessing: Preprocessing, 
     pixels = None
     for index, source in enumerate(sources):
         try:
-            image = np.asarray(open_rgb(source))
+            image = np.asarray(open_rgb(source, preprocessing.decoded_side))
         except UNREADABLE:
             return None
         if pixels is None and np.less(image.shape[:2], preprocessing.size).all():
@@ -103,7 +104,7 @@ def decode_fitted(
     def read(numbered: tuple[int, ImageSource]) -> str | None:
         index, source = numbered
         try:
-            pixels[index] = preprocessing.fit(open_rgb(source))
+            pixels[index] = preprocessing.fit(open_rgb(source, preprocessing.decoded_side))
         except UNREADABLE as error:
             pixels[index] = 0
             return first_line(error)
@@ -138,6 +139,12 @@ def chunks(items: Iterable[T]) -> Iterator[list[T]]:
 def _allocate(shape: tuple[int, ...]) -> np.ndarray:
     if math.prod(shape) <= _MAX_BYTES_IN_MEMORY:
         return np.empty(shape, np.uint8)
+    size, folder = math.prod(shape), tempfile.gettempdir()
+    # On a full disk, a write to the mapped file would kill the process without a word.
+    require(
+        size < shutil.disk_usage(folder).free,
+        f"The decoded images take {size / 1e9:.1f} GB, and {folder} has less free. Set TMPDIR to a larger disk.",
+    )
     # The file has no name, so the images leave the disk with the last reference to them, even after a crash.
     with tempfile.TemporaryFile() as file:
         return np.memmap(file, np.uint8, "w+", shape=shape)

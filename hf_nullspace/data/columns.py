@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from datasets import ClassLabel, Dataset, Features, Image, Value
 
-from hf_nullspace.data.names import class_key
+from hf_nullspace.data.names import class_key, require_few_enough
 from hf_nullspace.errors import UsageError, require, unknown
 
 
@@ -60,6 +60,7 @@ def read_labels(
         names = [str(value) for value in distinct]
         ids = {name: np.searchsorted(distinct, labels) for name, labels in ids.items()}
     names = [(renames or {}).get(name, name) for name in names]
+    require_few_enough(len(names))
     _require_distinct(names)
     return names, ids
 

@@ -1,22 +1,45 @@
 """One image, from wherever it is kept, as upright RGB."""
 
 import os
+import struct
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
 from io import BytesIO
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageCms
+
+from hf_nullspace.errors import require
 
 ImageSource = str | os.PathLike[str] | Image.Image | Mapping[str, Any]
 """A path, a PIL image, or an undecoded `datasets` image (a mapping of `bytes` and `path`)."""
 
-UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+MAX_PIXELS = 250_000_000
+UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
 """What Pillow raises for a missing, cut-off, foreign or absurdly large file."""
+COMMON_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF")
+# Of Pillow's other readers, one starts Ghostscript.
+_FORMATS = (*COMMON_FORMATS, "BMP", "JPEG2000", "PPM", "TGA")
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
-def open_rgb(source: ImageSource | None) -> Image.Image:
-    """The image as a viewer shows it: turned by its EXIF tag, 16-bit levels scaled down, transparency on white."""
+def open_rgb(source: ImageSource | None, least_side: int | None = None) -> Image.Image:
+    """The image as a viewer shows it: turned by its EXIF tag, in 8-bit sRGB, with transparency on white.
+
+    Args:
+        least_side: A JPEG file may be decoded at a half to an eighth of its size, as long as no side falls below this.
+    """
     if source is None:
         raise ValueError("the row has no image")
     if isinstance(source, Image.Image):
@@ -24,7 +47,11 @@ def open_rgb(source: ImageSource | None) -> Image.Image:
     file: Any = source
     if isinstance(file, Mapping):
         file = BytesIO(file["bytes"]) if file["bytes"] is not None else file["path"]
-    with Image.open(file) as image:
+    require(isinstance(file, BytesIO) or os.path.isfile(file), "there is no such file")  # noqa: PTH113
+    with Image.open(file, formats=_FORMATS) as image:
+        _require_within_limit(image)
+        if least_side:
+            image.draft(None, (least_side, least_side))
         return _as_rgb(image)
 
 
@@ -33,12 +60,39 @@ def describe(source: ImageSource | None, index: int) -> str:
     return os.fspath(path) if isinstance(path, str | os.PathLike) else f"image {index}"
 
 
-def _as_rgb(original: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(original)
-    if image.mode.startswith("I"):  # Pillow reads 16-bit grey as I;16 or, from some formats, as I
-        levels = np.asarray(image)
-        shift = 8 if image.mode != "I" or levels.max() > 255 else 0
-        image = Image.fromarray((levels >> shift).clip(0, 255).astype(np.uint8))
+def _require_within_limit(image: Image.Image) -> None:
+    width, height = image.size
+    require(width * height <= MAX_PIXELS, f"its {width} × {height} pixels are over the limit of {MAX_PIXELS:,}")
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    _require_within_limit(image)
+    image.load()  # first, because it turns a TIFF and drops its tag
+    profile = image.info.get("icc_profile")
+    # `ImageOps.exif_transpose` would copy the image, and fail on any broken tag as it writes them all back.
+    with suppress(*UNREADABLE, KeyError, TypeError):
+        image = image.transpose(_UPRIGHT[image.getexif()[ExifTags.Base.Orientation]])
+    if image.mode.startswith(("I", "F")):
+        levels = np.nan_to_num(np.asarray(image))
+        # Pillow reads 16-bit grey as I;16 or, from some formats, as I. Only their values give the range of I and F.
+        tops = {"I": [255, 65535], "F": [1, 255, 65535]}.get(image.mode, [65535])
+        white = next((top for top in tops if levels.max() <= top), levels.max())
+        image = Image.fromarray((levels * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    if profile and image.mode in ("RGB", "CMYK") and (transform := _to_srgb(profile, image.mode)):
+        return transform.apply(image)
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@lru_cache(16)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for sRGB itself, and for a broken profile, which viewers ignore too."""
+    with suppress(OSError, ImageCms.PyCMSError):
+        source = ImageCms.ImageCmsProfile(BytesIO(profile))
+        if "sRGB" not in ImageCms.getProfileDescription(source):
+            # Threads share the transform, so it must not keep its last pixel.
+            return ImageCms.buildTransform(
+                source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=ImageCms.Flags.NOCACHE
+            )
+    return None

@@ -14,6 +14,8 @@ from torch import Tensor
 from hf_nullspace.errors import require
 from hf_nullspace.runtime.precision import exact_products
 
+MAX_SIDE = 1024
+
 
 @dataclass(frozen=True)
 class Preprocessing:
@@ -25,6 +27,18 @@ class Preprocessing:
     resample: Literal["bicubic", "bilinear"]
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
+
+    def __post_init__(self) -> None:
+        resized = (self.resize,) * 2 if isinstance(self.resize, int) else self.resize
+        fitting = all(1 <= side <= full <= MAX_SIDE for side, full in zip(self.size, resized, strict=True))
+        require(fitting, f"Images cannot be resized to {self.resize} and cut to {self.size}; the limit is {MAX_SIDE}.")
+        usable = all(map(math.isfinite, self.mean + self.std)) and min(self.std) > 0
+        require(usable, f"Images cannot be normalised by the mean {self.mean} and the deviation {self.std}.")
+
+    @property
+    def decoded_side(self) -> int:
+        """A photo that is decoded to at least this many pixels a side gives nearly what it would give whole."""
+        return 3 * (self.resize if isinstance(self.resize, int) else max(self.resize)) // 2
 
     @classmethod
     def from_processor(cls, processor: Any) -> "Preprocessing":

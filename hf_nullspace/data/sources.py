@@ -15,6 +15,7 @@ from huggingface_hub.errors import HFValidationError
 from hf_nullspace.data.folders import load_class_folders
 from hf_nullspace.errors import UsageError, first_line
 from hf_nullspace.files import is_local
+from hf_nullspace.runtime.network import NETWORK_ERRORS, hub_or_cache
 
 
 def public_name(name: str | os.PathLike[str]) -> str:
@@ -39,7 +40,8 @@ def load_source(
         raise UsageError(f"The dataset {str(name)!r} is a file. Name a folder or a Hub id.")
     if is_local(name):
         raise UsageError(f"The dataset folder {str(name)!r} does not exist.")
-    return _load_with_datasets(str(name), revision, check)
+    with hub_or_cache():
+        return _load_with_datasets(str(name), revision, check)
 
 
 def load_digits() -> DatasetDict:
@@ -83,7 +85,7 @@ def _load_with_datasets(
         return builder.as_dataset()
     except UsageError:
         raise
-    except (OSError, ValueError, DatasetsError, HFValidationError) as error:
+    except (*NETWORK_ERRORS, ValueError, DatasetsError, HFValidationError) as error:
         raise UsageError(
             f"Cannot load the dataset {name!r}: {first_line(error)}\n"
             "A dataset is a Hub id, a local copy of one, a folder of class folders, or `digits`."

@@ -2,38 +2,76 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from typing import NamedTuple
 
-from hf_nullspace.errors import require
+from PIL import Image
 
+from hf_nullspace.data.images import COMMON_FORMATS, UNREADABLE
+from hf_nullspace.errors import UsageError, require
+
+MAX_DEPTH = 64
 # Formats that Pillow cannot read are listed too, so that they end in an error and not in silence.
 _IMAGE_SUFFIXES = frozenset(
     f".{suffix}"
     for suffix in "jpg jpeg jpe jfif png apng webp avif tif tiff bmp gif jp2 pbm pgm ppm pnm tga "  # noqa: SIM905
-    "heic heif jxl dng cr2 cr3 nef arw".split()
+    "heic heif hif jxl svg psd eps exr hdr dcm pcx qoi dng cr2 cr3 nef arw raf orf rw2 pef srw".split()
 )
 
 
-def images_under(folder: str, ancestors: tuple[str, ...] = ()) -> Iterator[str]:
-    """Image paths at any depth, in sorted order. Only one folder's names at each depth are held at a time."""
-    real = os.path.realpath(folder)
-    require(real not in ancestors, f"{folder} is a link to a folder that contains it.")
-    with os.scandir(folder) as entries:
-        names = sorted(entry.name for entry in entries if is_image(entry.name) and not entry.is_dir())
-    for name in names:
-        yield os.path.join(folder, name)  # noqa: PTH118 (pathlib would intern every name)
-    for child in subfolders(Path(folder)):
-        yield from images_under(str(child), (*ancestors, real))
+class Listing(NamedTuple):
+    """Names, sorted and without clutter."""
+
+    images: list[str]
+    folders: list[str]
 
 
-def subfolders(folder: Path) -> list[Path]:
-    with os.scandir(folder) as entries:
-        return sorted(Path(entry) for entry in entries if entry.is_dir() and not _is_clutter(entry.name))
+def listing(folder: str | os.PathLike[str]) -> Listing:
+    images, folders = [], []
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if _is_clutter(entry.name):
+                    continue
+                if entry.is_dir():
+                    folders.append(entry.name)
+                elif _is_image(entry):
+                    images.append(entry.name)
+    except OSError as error:
+        raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    return Listing(sorted(images), sorted(folders))
 
 
-def is_image(name: str) -> bool:
-    return name[name.rfind(".") :].lower() in _IMAGE_SUFFIXES and not _is_clutter(name)
+def images_under(folder: str) -> Iterator[str]:
+    """Image paths at any depth, in sorted order. A folder that several links lead to counts once."""
+    seen: set[str] = set()
+
+    def walk(path: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+        real = os.path.realpath(path)
+        require(real not in ancestors, f"{path} is a link to a folder that contains it.")
+        require(len(ancestors) <= MAX_DEPTH, f"{folder} has folders more than {MAX_DEPTH} deep.")
+        if real not in seen:
+            seen.add(real)
+            images, folders = ((os.path.join(path, name) for name in names) for names in listing(path))  # noqa: PTH118 (pathlib would intern every name)
+            yield from images
+            for child in folders:
+                yield from walk(child, (*ancestors, real))
+
+    return walk(folder, ())
+
+
+def _is_image(entry: os.DirEntry[str]) -> bool:
+    """By its suffix or else by its first bytes, since a download may have any name."""
+    if entry.name[entry.name.rfind(".") :].lower() in _IMAGE_SUFFIXES:
+        return True
+    entry.stat()  # it fails for a link to nothing, which may have been a folder of images
+    if not entry.is_file():
+        return False
+    try:
+        Image.open(entry.path, formats=COMMON_FORMATS).close()
+    except UNREADABLE:
+        return False
+    return True
 
 
 def _is_clutter(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-# The largest block that glibc will serve from its heap. Left alone, it raises its own thresholds to this and twice this.
+# The largest block that glibc will serve from its heap. Its own thresholds rise to this, and twice this.
 _LARGEST = 2**25
 
 

@@ -12,6 +12,8 @@ def make_files(root, *names):
     for name in names:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (4, 4)).save(root / name, "PNG")
+        if name.endswith(".txt"):
+            (root / name).write_text("notes")
     return root
 
 
@@ -41,10 +43,18 @@ def test_class_folders_keep_names_that_look_like_splits(tmp_path):
     assert counts(dataset["train"]) == {"007": 1, "test tube": 2, "train": 1, "猫": 1}
 
 
-def test_class_folders_under_splits_share_their_ids(tmp_path):
-    dataset = load_source(make_files(tmp_path, "train/ant/1.png", "train/bee/1.png", "test/bee/1.png"))
-    assert dataset["test"].features["label"].names == ["ant", "bee"]
-    assert dataset["test"]["label"][:] == [1]
+@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("Train", "Valid"), ("training", "Testing")])
+def test_class_folders_under_splits_share_their_ids(train, test, tmp_path):
+    dataset = load_source(make_files(tmp_path, f"{train}/ant/1.png", f"{train}/bee/1.png", f"{test}/bee/1.png"))
+    assert dataset["train"].features["label"].names == ["ant", "bee"]
+    assert dataset[test.lower()]["label"][:] == [1]
+
+
+@pytest.mark.parametrize(
+    "files", [["train/a.png", "train/night/b.png"], ["train/night/a.png", "train/day/a.png", "bus/day/a.png"]]
+)
+def test_a_class_named_train_may_have_subfolders(files, tmp_path):
+    assert counts(load_source(make_files(tmp_path, *files))["train"])["train"] == 2
 
 
 @pytest.mark.parametrize(
@@ -53,6 +63,10 @@ def test_class_folders_under_splits_share_their_ids(tmp_path):
         (["a.png"], "no class folders"),
         (["ant/a.png", "b.png"], "outside any class folder, such as b.png"),
         (["ant/a.png", "bee/notes.txt"], "hold no image: bee"),
+        (["train/ant/a.png", "test/a.png"], "test has no class folders"),
+        (["train/ant/a.png", "test/ant/a.png", "extra/ant/a.png"], "splits train, test, and beside them extra"),
+        (["ant/" + "a/" * 65 + "a.png"], "more than 64 deep"),
+        (["ant/caf\udce9.png"], "not UTF-8"),
     ],
 )
 def test_ambiguous_folders_are_refused(files, message, tmp_path):
@@ -60,10 +74,29 @@ def test_ambiguous_folders_are_refused(files, message, tmp_path):
         load_source(make_files(tmp_path, *files))
 
 
-def test_a_link_loop_is_refused(tmp_path):
-    (make_files(tmp_path, "ant/a.png") / "ant/again").symlink_to(tmp_path / "ant")
-    with pytest.raises(UsageError, match="link to a folder that contains it"):
+@pytest.mark.parametrize(
+    ("link", "target", "message"),
+    [
+        ("ant/again", "ant", "link to a folder that contains it"),
+        ("ant/up", ".", "link to a folder that contains it"),
+        ("ant/self", "ant/self", "ant/self: Too many levels"),
+        ("bee", "unmounted", "bee: No such file"),
+    ],
+)
+def test_a_link_that_loops_or_leads_nowhere_is_refused(link, target, message, tmp_path):
+    (make_files(tmp_path, "ant/a.png") / link).symlink_to(tmp_path / target)
+    with pytest.raises(UsageError, match=message):
         load_source(tmp_path)
+
+
+def test_links_that_multiply_the_paths_to_a_folder_do_not_multiply_its_images(tmp_path):
+    make_files(tmp_path, "data/ant/a.png", "0/a.png")
+    for level in range(1, 31):
+        (tmp_path / str(level)).mkdir()
+        for name in "ab":
+            (tmp_path / f"{level}/{name}").symlink_to(tmp_path / str(level - 1))
+    (tmp_path / "data/ant/more").symlink_to(tmp_path / "30")
+    assert counts(load_source(tmp_path / "data")["train"]) == {"ant": 2}
 
 
 @needs_cifar
