@@ -39,12 +39,15 @@ class DMNSPConfig:
     samples: int = 128
     """The number of images from which a task's principal directions are taken."""
     project: Moment = "gradient"
+    freeze_after: int | None = None
+    """Hold the protected weights after this many tasks. An overflow does that in the authors' code, after about 5."""
 
     def __post_init__(self) -> None:
         require(0 < self.p < 1, f"p={self.p} is outside (0, 1); for 1% write 0.01.")
         require(0 < self.q <= 1, f"q={self.q} is outside (0, 1]; for 1% write 0.01.")
         require(self.zeta > 0, f"zeta={self.zeta} must be positive.")
         require(self.samples >= 1, f"samples={self.samples} must be at least 1.")
+        require(self.freeze_after is None or self.freeze_after >= 1, "freeze_after must be at least 1, or null.")
 
 
 class DMNSP(Method):
@@ -108,6 +111,10 @@ class DMNSP(Method):
             projectors.append(Projector(self.down[name].weight, operator, moment, "input", scale))
             projectors.append(Projector(self.up[name].weight, operator, moment, "output", scale))
         return projectors
+
+    def held_parameters(self) -> list[nn.Parameter]:
+        frozen = self.num_tasks >= (self.config.freeze_after or math.inf)
+        return [layer.weight for layer in (*self.down.values(), *self.up.values())] if frozen else []
 
     def after_task(self, probe: Probe) -> Memory:
         memory = dict(self.memory)

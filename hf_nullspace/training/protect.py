@@ -1,5 +1,6 @@
 """Projection for people who bring their own training loop."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from hf_nullspace.errors import require
 from hf_nullspace.methods import create_training_method
 from hf_nullspace.methods.base import Method
 from hf_nullspace.methods.probe import Probe
@@ -22,6 +25,7 @@ class Protection:
         self._wrapped = model
         self._model = extract_model_from_parallel(model)
         self._steps = ProjectedSteps(self._model, optimizer, method)
+        self._watch = _refuse_other_optimizers(self._steps)
 
     def end_task(self, batches: Iterable[Any], loss_fn: Callable[[Any], Tensor]) -> None:
         """Add the task to the method's memory; later steps are projected. Every process must call it.
@@ -41,11 +45,13 @@ class Protection:
 
     def attach(self, optimizer: Optimizer) -> None:
         """Move the projection to a new optimiser, such as a fresh one for the next task."""
-        self._steps.remove()
+        self.remove()
         self._steps = ProjectedSteps(self._model, optimizer, self.method)
+        self._watch = _refuse_other_optimizers(self._steps)
 
     def remove(self) -> None:
         """Stop projecting."""
+        self._watch()
         self._steps.remove()
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -54,6 +60,23 @@ class Protection:
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self.method.load_state_dict(state)
         self._steps.begin_task()
+
+
+def _refuse_other_optimizers(steps: ProjectedSteps) -> Callable[[], object]:
+    """A fresh optimiser for the next task would step unprojected, and forget without a sign. Returns the off switch."""
+    alive = weakref.ref(steps)
+
+    def check(optimizer: Optimizer, *_: Any) -> None:
+        own = alive()
+        if own and optimizer is not own.optimizer and own.method.num_tasks and not hasattr(optimizer, "optimizer"):
+            attached, stepping = ({p for g in o.param_groups for p in g["params"]} for o in (own.optimizer, optimizer))
+            require(
+                attached.isdisjoint(stepping),
+                "This optimiser would change protected weights with no projection. Call the handle's "
+                "attach(optimizer) before its first step, or remove() to stop protecting.",
+            )
+
+    return weakref.finalize(steps, register_optimizer_step_pre_hook(check).remove)
 
 
 def protect(model: nn.Module, optimizer: Optimizer, method: str = "gpcns", **method_args: Any) -> Protection:

@@ -39,6 +39,7 @@ class ProjectedSteps:
             not isinstance(optimizer, torch.optim.LBFGS),
             "LBFGS computes gradients and moves the weights many times within one step, so it cannot be projected.",
         )
+        self.optimizer = optimizer
         self.begin_task()
         self._hooks = [
             optimizer.register_step_pre_hook(self._before_step),

@@ -124,8 +124,8 @@ def test_directions_are_those_of_the_outputs_up_to_their_rank():
     assert output_directions(layer, gram, 10).shape == (WIDTH, 5)
 
 
-def test_sixty_tasks_stay_finite_and_keep_learning(clip):
-    loop = Loop(clip, zeta=1e6).learn(59)
+def test_a_hundred_tasks_stay_finite_and_keep_learning(clip):
+    loop = Loop(clip, zeta=1e6).learn(99)
     weights = [layer.weight for layer in [*loop.method.down.values(), *loop.method.up.values()]]
     before = [weight.clone() for weight in weights]
     loop.learn(1)
@@ -133,6 +133,14 @@ def test_sixty_tasks_stay_finite_and_keep_learning(clip):
     moments = [value for state in loop.optimizer.state.values() for value in state.values()]
     assert all(tensor.isfinite().all() for tensor in [*loop.parameters.values(), *moments])
     assert all((weight - old).abs().max() > 1e-3 for weight, old in zip(weights, before, strict=True))
+
+
+def test_freeze_after_holds_the_protected_weights_and_nothing_else(clip):
+    loop = Loop(clip, freeze_after=2).learn(1)
+    for frozen in (False, True):
+        before = {name: p.clone() for name, p in loop.parameters.items()}
+        held = {name for name, p in loop.learn(1).parameters.items() if torch.equal(p, before[name])}
+        assert held == {name for name in before if frozen and "vision_model" in name and name.endswith("weight")}
 
 
 def test_the_state_grows_by_r_times_d_per_layer_and_task(clip):

@@ -220,6 +220,9 @@ def test_attach_and_remove():
     handle.end_task([batch(0)], loss_of(model))
     before, optimizer = copy.deepcopy(model.state_dict()), OPTIMIZERS["adamw"](model.parameters())
 
+    with pytest.raises(UsageError, match="attach"):
+        train(model, optimizer, [1])
+    assert_identical(model.state_dict(), before)
     handle.attach(optimizer)
     train(model, optimizer, [1, 2])
     assert max(leaks(model, before, handle)) < 1e-5
