@@ -5,15 +5,19 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from hf_nullspace.errors import UsageError, require
 
 logger = logging.getLogger(__name__)
 
 _STAGING = ".nullspace-staging"
 _COMMITTED = ".nullspace-committed"
+_holders: set[tuple[int, Path]] = set()
 
 
 def shipped(name: str) -> Path:
@@ -45,16 +49,20 @@ def write_together(folder: Path, files: Mapping[str, bytes]) -> None:
     """
     folder.mkdir(parents=True, exist_ok=True)
     _finish_commit(folder)
+    _require_no_link(folder, files)
     staging = folder / _STAGING
     shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir()
-    for name, content in files.items():
-        (staging / name).parent.mkdir(exist_ok=True)
-        with (staging / name).open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-    staging.rename(folder / _COMMITTED)
+    try:
+        for name, content in files.items():
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).write_bytes(content)
+        for path in [*staging.rglob("*"), staging]:
+            _flush(path)
+        staging.rename(folder / _COMMITTED)
+    except OSError as error:
+        shutil.rmtree(staging, ignore_errors=True)
+        raise UsageError(f"Cannot write to {folder}: {error.strerror}. What was there before is unchanged.") from error
+    _flush(folder)
     _finish_commit(folder)
 
 
@@ -71,7 +79,11 @@ def is_vacant(folder: Path) -> bool:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Hold the folder, once no other process does. A folder made for this goes again if it stays empty."""
+    """Hold the folder, once no other process or thread does. A folder made for this goes again if it stays empty."""
+    holder = (threading.get_ident(), folder.resolve())
+    if holder in _holders:
+        yield
+        return
     while True:
         made = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
@@ -83,9 +95,11 @@ def locked(folder: Path) -> Iterator[None]:
                 logger.warning("Another command is changing %s. Waiting for it.", folder)
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             if os.fstat(descriptor).st_nlink:  # or else the holder removed it
+                _holders.add(holder)
                 try:
                     yield
                 finally:
+                    _holders.remove(holder)
                     if made and not any(folder.iterdir()):
                         folder.rmdir()
                 return
@@ -93,10 +107,27 @@ def locked(folder: Path) -> Iterator[None]:
             os.close(descriptor)
 
 
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _require_no_link(folder: Path, names: Iterable[str | Path]) -> None:
+    """In a folder from elsewhere, a link could lead a write to any place."""
+    for subfolder in {_STAGING, _COMMITTED, *(str(parent) for name in names for parent in Path(name).parents[:-1])}:
+        require(not (folder / subfolder).is_symlink(), f"{folder / subfolder} is a link. Remove it.")
+
+
 def _finish_commit(folder: Path) -> None:
     committed = folder / _COMMITTED
     if committed.is_dir():
-        for path in sorted(committed.rglob("*"), reverse=True):  # a folder's files come before it
+        _require_no_link(folder, [])
+        paths = sorted(committed.rglob("*"), reverse=True)  # a folder's files come before it
+        _require_no_link(folder, (path.relative_to(committed) for path in paths))
+        for path in paths:
             if path.is_dir():
                 path.rmdir()
             else:

@@ -11,7 +11,8 @@ os.environ["HF_ASSETS_CACHE"] = tempfile.mkdtemp()
 import pytest
 from accelerate.state import AcceleratorState, GradientState
 
-from tests.support import FAMILIES, VISION_ONLY, colour_tasks, colours, save_tiny_checkpoint
+from hf_nullspace.cli import main
+from tests.support import FAMILIES, VISION_ONLY, colour_tasks, colours, photo_folder, save_tiny_checkpoint
 
 
 def pytest_sessionfinish():
@@ -53,3 +54,26 @@ def colours_on_disk(tmp_path_factory):
     for name, split in colours(test=5).items():
         split.to_parquet(folder / "data" / f"{name}-00000-of-00001.parquet")
     return str(folder)
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs the command line in this process, in a folder with the photo folders `one` and `two`."""
+    monkeypatch.chdir(tmp_path)
+    photo_folder(tmp_path / "one", {"dog": "red", "cat": "blue"}, count=6)
+    photo_folder(tmp_path / "two", {"ant": "green", "no": "yellow"}, count=6)
+
+    def run(*words, status=0):
+        capsys.readouterr()
+        actual = main(list(map(str, words)))
+        output = capsys.readouterr()
+        assert actual == status, output.err
+        return output
+
+    return run
+
+
+@pytest.fixture
+def model(command, clip):
+    command("learn", "model", "one", "--model_name_or_path", clip)
+    return "model"

@@ -192,3 +192,7 @@ def launch(config, *arguments, port=None, status=0):
 
 def launch_two(*arguments):
     return launch("one_machine", *arguments)
+
+
+def everything_in(folder):
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}

@@ -1,9 +1,11 @@
+import errno
 import itertools
 import os
 from pathlib import Path
 
 import pytest
 
+from hf_nullspace import UsageError
 from hf_nullspace.files import current, is_vacant, write_together
 
 OLD = {"a": b"old a", "b": b"old b", "c": b"old c"}
@@ -21,7 +23,7 @@ def write_and_crash(folder, files, moment, monkeypatch):
     def failing(function):
         def call(*args, **kwargs):
             if next(calls) == moment:
-                raise OSError("No space left on device")
+                raise OSError(errno.ENOSPC, "No space left on device")
             return function(*args, **kwargs)
 
         return call
@@ -31,18 +33,18 @@ def write_and_crash(folder, files, moment, monkeypatch):
             patch.setattr(owner, name, failing(getattr(owner, name)))
         try:
             write_together(folder, files)
-        except OSError:
+        except (OSError, UsageError):
             return True
     return False
 
 
-@pytest.mark.parametrize("moment", range(8))
+@pytest.mark.parametrize("moment", range(10))
 def test_a_crash_leaves_the_old_files_or_the_new(moment, tmp_path, monkeypatch):
     write_together(tmp_path, OLD)
     (tmp_path / "notes.txt").write_text("mine")
 
     assert write_and_crash(tmp_path, NEW, moment, monkeypatch)
-    assert read(tmp_path) == (OLD if moment < 4 else NEW)
+    assert read(tmp_path) == (OLD if moment < 5 else NEW)
 
     write_together(tmp_path, OLD)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == OLD | {"notes.txt": b"mine"}

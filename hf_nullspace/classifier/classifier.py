@@ -24,7 +24,7 @@ from hf_nullspace.classifier.settings import (
     training_types,
 )
 from hf_nullspace.classifier.state import Manifest, ModelState, Result
-from hf_nullspace.classifier.storage import open_model, write_model
+from hf_nullspace.classifier.storage import is_folder, open_model, write_model
 from hf_nullspace.data.cache import chunks, decode_fitted, unreadable_message
 from hf_nullspace.data.images import ImageSource, describe
 from hf_nullspace.data.preprocessing import Preprocessing
@@ -36,6 +36,7 @@ from hf_nullspace.models.conv_encoder import ConvEncoder
 from hf_nullspace.models.conv_net import ConvNetConfig
 from hf_nullspace.models.encoder import Encoder
 from hf_nullspace.runtime.distributed import barrier, rank
+from hf_nullspace.runtime.memory import short_of_memory
 from hf_nullspace.settings import coerce, field_types, take
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class ContinualClassifier:
     def __init__(self, encoder: Encoder | ConvEncoder, state: ModelState, settings: dict[str, Any]) -> None:
         self.encoder, self.settings = encoder, settings
         self._previous: ModelState | None = None
+        self._in_folders: dict[Path, Manifest] = {}
         self._set(state)
 
     @classmethod
@@ -126,12 +128,22 @@ class ContinualClassifier:
         state = state.with_base(base_model)
         base = state.manifest.base_model
         model = None if base.is_conv else load_verified(base, manifest.base_model, manifest.base_fingerprint)
-        return cls(_encoder(base, model, state.config, hardware, settings["seed"]), state, settings)
+        encoder = _encoder(base, model, state.config, hardware, settings["seed"])
+        state.require_fitting(encoder.embedding_size, encoder.image_size)
+        classifier = cls(encoder, state, settings)
+        if is_folder(source):
+            classifier._in_folders[Path(source).expanduser().resolve()] = manifest
+        return classifier
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Save to a new or empty folder, or over a saved model. A crash leaves the old model or the new one, whole."""
+        """Save to a new or empty folder, or over a saved model. A crash leaves the old model or the new one, whole.
+
+        It refuses if the folder has changed since this object read or saved it, which would lose the other's classes.
+        """
+        folder = Path(folder).expanduser()
         if rank() == 0:
-            write_model(Path(folder).expanduser(), self.state)
+            write_model(folder, self.state, replacing=self._in_folders.get(folder.resolve()))
+            self._in_folders[folder.resolve()] = self.manifest
         barrier()
 
     def push_to_hub(
@@ -191,7 +203,7 @@ class ContinualClassifier:
 
     def learn(
         self,
-        data: "Data",
+        data: "Data | TaskData",
         *,
         eval_data: "Data | None" = None,
         image_column: str | None = None,
@@ -329,6 +341,7 @@ class ContinualClassifier:
 def _encoder(
     base: Checkpoint, model: Any, config: NullSpaceAdapterConfig | ConvNetConfig, hardware: Hardware, seed: int
 ) -> Encoder | ConvEncoder:
-    if isinstance(config, ConvNetConfig):
-        return ConvEncoder(config, hardware.device, hardware.dtype, seed)
-    return Encoder(base, model, config, hardware.device, hardware.dtype, seed)
+    with short_of_memory("The model does not fit on the device. Free it, choose a smaller model, or set use_cpu."):
+        if isinstance(config, ConvNetConfig):
+            return ConvEncoder(config, hardware.device, hardware.dtype, seed)
+        return Encoder(base, model, config, hardware.device, hardware.dtype, seed)

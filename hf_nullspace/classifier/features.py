@@ -18,7 +18,7 @@ from hf_nullspace.models.encoder import Encoder
 T = TypeVar("T")
 
 # Raise it when a change to the package alters an embedding.
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 
 
 class FrozenFeatures:

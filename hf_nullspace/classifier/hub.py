@@ -12,9 +12,10 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
 from hf_nullspace.classifier.state import ModelState
-from hf_nullspace.classifier.storage import BUNDLED_BASE, write_model
+from hf_nullspace.classifier.storage import write_model
 from hf_nullspace.errors import UsageError, first_line, require
-from hf_nullspace.models.checkpoint import NETWORK_ERRORS, Checkpoint, load_verified
+from hf_nullspace.models.checkpoint import BUNDLED_BASE, Checkpoint, load_verified
+from hf_nullspace.runtime.network import NETWORK_ERRORS, hub_or_cache
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +81,8 @@ def _is_bundled(base: Checkpoint) -> bool:
 @contextmanager
 def _uploading(repo_id: str) -> Iterator[None]:
     try:
-        yield
+        with hub_or_cache():
+            yield
     except (*NETWORK_ERRORS, ValueError) as error:
         advice = "Check the id, the network, and that `hf auth login` has a token that may write there."
         raise UsageError(f"Cannot upload to {repo_id!r}: {first_line(error)}\n{advice}") from error

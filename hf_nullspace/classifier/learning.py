@@ -18,11 +18,17 @@ from hf_nullspace.classifier.scoring import Scorer
 from hf_nullspace.classifier.settings import require_fitting_base
 from hf_nullspace.classifier.state import ModelState
 from hf_nullspace.classifier.task_data import TaskData
+from hf_nullspace.data.names import require_few_enough
 from hf_nullspace.errors import require
 from hf_nullspace.methods.lesson import Outcome, Trial
 from hf_nullspace.models.conv_net import task_columns
+from hf_nullspace.models.weights import not_finite
+from hf_nullspace.runtime.memory import short_of_memory
 
 _REPORT_SAMPLE = 200
+_SMALLER_BATCH = (
+    "Lower per_device_train_batch_size. Raising gradient_accumulation_steps by the same factor keeps the global batch."
+)
 
 
 def learn_task(
@@ -49,14 +55,16 @@ def learn_task(
         f"The model has the classes {sorted(known & set(names))} already, and "
         f"{'a conv net' if state.is_conv else old.method} cannot add images to a class.",
     )
+    require_few_enough(len(old.classes) + len(added))
     classes, prompts = old.classes + added, scorer.prompts_with(added)
-    manifest = replace(old, classes=classes, prompts=prompts, tasks=old.tasks + _tasks(state, names, heads), results=[])
+    tasks = old.tasks + _tasks(state, names, heads)
+    manifest = replace(old, classes=classes, prompts=prompts, tasks=tasks, results=[], last_command="")
     ids = {name: class_id for class_id, name in enumerate(classes)}
     labels = torch.tensor([ids[name] for name in names])[task.labels]
 
     state, method = replace(state, manifest=manifest), state.method()
     tasks_before = method.num_tasks
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory() as scratch, short_of_memory(_SMALLER_BATCH):
         settings = {"output_dir": scratch, **settings}
         kind = ConvLesson if state.is_conv else FeatureLesson if frozen else AdapterLesson
         lesson = kind(replace(scorer, state=state), method, len(old.tasks), task.images, labels, settings, callbacks)
@@ -64,6 +72,8 @@ def learn_task(
     learned = replace(
         state, weights=scorer.encoder.weights(), head=outcome.head._asdict(), shared=outcome.shared
     ).with_method(method)
+    faulty = not_finite(learned.weights | learned.head | learned.shared | learned.memory())
+    require(not faulty, f"The task left NaN or infinity in {', '.join(faulty[:3])}. Lower the learning rate.")
     estimate = outcome.old_accuracy
     report = TaskReport(
         images_per_class=dict(zip(names, task.labels.bincount().tolist(), strict=True)),

@@ -8,12 +8,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from hf_nullspace.classifier.state import ModelState
+from hf_nullspace.errors import require
 from hf_nullspace.methods import method_class
 from hf_nullspace.models.conv_encoder import ConvEncoder
 from hf_nullspace.models.encoder import Encoder
 from hf_nullspace.models.head import Head
 from hf_nullspace.models.task_view import viewing
 from hf_nullspace.models.text_head import class_prompt, extend_prompts, fixed_prompt_head
+from hf_nullspace.runtime.memory import short_of_memory
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,13 @@ class Scorer:
         self.encoder.eval()
         z_BD = torch.empty(len(rows), self.encoder.embedding_size, device=device)
         starts = range(0, len(rows), size)
-        for start in tqdm(starts, "Embedding", unit="batch", leave=False, delay=1, disable=not progress):
-            batch = self.pixel_values(pixels_BHWC, rows[start : start + size])
-            z_BD[start : start + size] = self.encoder.image_features(batch)
+        with short_of_memory(f"Lower per_device_eval_batch_size, which is {size}."):
+            for start in tqdm(starts, "Embedding", unit="batch", leave=False, delay=1, disable=not progress):
+                batch = self.pixel_values(pixels_BHWC, rows[start : start + size])
+                z_BD[start : start + size] = self.encoder.image_features(batch)
+        require(
+            z_BD.isfinite().all(), "The model's embeddings are not finite. Lower the learning rate, or leave out fp16."
+        )
         return z_BD
 
     def logits(self, pixels_BHWC: Tensor, tasks_B: Tensor | None = None, progress: bool = False) -> Tensor:

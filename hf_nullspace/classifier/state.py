@@ -1,5 +1,6 @@
 """Everything that a classifier has learned, as one value that can be kept, edited and written out."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -7,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from hf_nullspace.data.names import class_key
+from hf_nullspace.catalog import with_defaults
+from hf_nullspace.data.names import class_key, require_few_enough
 from hf_nullspace.data.preprocessing import Preprocessing
 from hf_nullspace.errors import require, unknown
 from hf_nullspace.methods import create_method
@@ -48,6 +50,21 @@ class Manifest:
     withheld_images: int = 0
     """The stored images that an upload left behind, without which the method cannot go on learning."""
     memory_bytes: int = 0
+    last_command: str = ""
+    """A digest of the data and flags of the `learn` command that made this state, if one did."""
+
+    def require_consistent(self) -> None:
+        """For one that was read from a file."""
+        self.base_model.require_safe()
+        with_defaults(self.method, self.base_model.model_type, {})
+        create_method(self.method, self.method_args)
+        require_few_enough(len(self.classes))
+        require(len(self.classes) == len(self.prompts), f"{len(self.classes)} classes, {len(self.prompts)} prompts.")
+        require(len(set(map(class_key, self.classes))) == len(self.classes), "two classes have one name.")
+        in_tasks = [name for task in self.tasks for name in task]
+        same = in_tasks == self.classes if self.base_model.is_conv else set(in_tasks) == set(self.classes)
+        require(same, "its tasks do not have its classes.")
+        require(all(math.isfinite(result.accuracy) for result in self.results), "an accuracy is not finite.")
 
     @property
     def task_sizes(self) -> list[int]:
@@ -90,6 +107,14 @@ class ModelState:
     def differs_by_task(self) -> bool:
         return self.is_conv or any(map(is_scaling, self.weights))
 
+    def require_fitting(self, embedding_size: int, image_size: int | None) -> None:
+        """For one that was read from files, once its network is known."""
+        # With shared parts, a method scores its own way.
+        width = self.head["weight"].shape[1] if self.head and not self.shared else embedding_size
+        require(width == embedding_size, f"The model's head has {width} inputs, for embeddings of {embedding_size}.")
+        size = self.manifest.preprocessing.size
+        require(image_size is None or size == (image_size,) * 2, f"The model's network takes no images of {size}.")
+
     def method(self) -> Method:
         method = create_method(self.manifest.method, self.manifest.method_args)
         method.load_state_dict(self.memory())
@@ -131,7 +156,7 @@ class ModelState:
         classes, *tasks = (
             [new if name == old else name for name in names] for names in (manifest.classes, *manifest.tasks)
         )
-        return replace(self, manifest=replace(manifest, classes=classes, tasks=tasks))
+        return replace(self, manifest=replace(manifest, classes=classes, tasks=tasks, last_command=""))
 
     def without_class(self, name: str) -> "ModelState":
         """The class can no longer be predicted, and later ids move down by one. The weights stay as they are."""
@@ -145,6 +170,7 @@ class ModelState:
             prompts=[manifest.prompts[index] for index in kept],
             tasks=[[other for other in task if other != name] for task in manifest.tasks],
             results=[],
+            last_command="",
         )
         method = self.method()
         if not manifest.withheld_images:

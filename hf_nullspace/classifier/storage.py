@@ -1,48 +1,28 @@
-"""The MODEL folder: safetensors and JSON, written all at once. docs/saved-files.md describes it."""
+"""Where a model is kept: a folder, which is written all at once, or a repository on the Hub."""
 
-import hashlib
-import json
 import os
-from collections.abc import Callable
+import time
 from contextlib import suppress
-from dataclasses import asdict, replace
-from functools import cache, partial
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import safetensors.torch
-import torch
 from huggingface_hub import HfApi
-from pydantic import TypeAdapter, ValidationError
-from torch import Tensor
 
-from hf_nullspace.classifier.card import render_card
+from hf_nullspace.classifier.model_files import ADAPTER, CARD, FILES, MANIFEST, MEMORY, decode_state, encode_state
 from hf_nullspace.classifier.state import Manifest, ModelState
-from hf_nullspace.errors import UsageError, first_line, require
-from hf_nullspace.files import current, is_local, is_vacant, json_bytes, write_together
-from hf_nullspace.models.adapter import NullSpaceAdapterConfig
-from hf_nullspace.models.checkpoint import loading
-from hf_nullspace.models.conv_net import ConvNet, ConvNetConfig
-from hf_nullspace.models.task_scaling import is_scaling
+from hf_nullspace.errors import UsageError, require
+from hf_nullspace.files import current, is_local, is_path, is_vacant, locked, write_together
+from hf_nullspace.models.checkpoint import BUNDLED_BASE, loading
 
-FORMAT_VERSION = 1
-BUNDLED_BASE = "base_model"
-"""Both the subfolder of a base model that was uploaded with a classifier, and its name in that manifest."""
-
-_MANIFEST, _ADAPTER_CONFIG, _CARD = "nullspace_config.json", "adapter_config.json", "README.md"
-_ADAPTER, _HEAD, _MEMORY = "adapter_model.safetensors", "head.safetensors", "memory.safetensors"
-_CONV, _CONV_CONFIG, _PROCESSOR = "model.safetensors", "config.json", "preprocessor_config.json"
-_FILES = (_MANIFEST, _ADAPTER_CONFIG, _CARD, _ADAPTER, _HEAD, _MEMORY, _CONV, _CONV_CONFIG, _PROCESSOR)
-_CONV_HEAD, _SHARED = "classifier.weight", "shared/"
 _UNDO = "undo"
 
 
 def holds_model(folder: Path) -> bool:
-    return current(folder, _MANIFEST).is_file()
+    return current(folder, MANIFEST).is_file()
 
 
 def require_model(folder: Path) -> None:
-    require(holds_model(folder), f"{folder} is not a saved model: there is no {folder / _MANIFEST}.")
+    require(holds_model(folder), f"{folder} is not a saved model: there is no {folder / MANIFEST}.")
 
 
 def require_model_or_vacant(folder: Path) -> None:
@@ -52,150 +32,103 @@ def require_model_or_vacant(folder: Path) -> None:
     )
 
 
-def write_model(folder: Path, state: ModelState, location: str = ".") -> None:
+def write_model(folder: Path, state: ModelState, location: str = ".", replacing: Manifest | None = None) -> None:
     """Save the state, and keep the model that it replaces in `undo/`.
 
     Args:
         location: Where the card's example loads the model from.
+        replacing: The manifest that the caller last saw in this folder. If another is there now, nothing is saved.
     """
     require_model_or_vacant(folder)
-    tensors, configs = _network_files(state)
-    tensors[_MEMORY] = state.memory()
-    files = {name: safetensors.torch.save(values, metadata={"format": "pt"}) for name, values in tensors.items()}
-    digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    files |= {name: json_bytes(values) for name, values in configs.items()}
-    files[_MANIFEST] = json_bytes({"format_version": FORMAT_VERSION, **asdict(state.manifest), "sha256": digests})
-    files[_CARD] = render_card(state.manifest, location).encode()
-
-    before = _contents(folder)
-    require(
-        _MANIFEST not in before or (_ADAPTER in before) == (_ADAPTER in files),
-        f"{folder} holds a model on another kind of backbone, whose files would mix with these. Choose another folder.",
-    )
-    before = {name: content for name, content in before.items() if name in files}
-    if before != files:  # saving the same model again must not use up the undo
-        write_together(folder, files | {f"{_UNDO}/{name}": content for name, content in before.items()})
+    files = encode_state(state, location)
+    with locked(folder):
+        before = _contents(folder)
+        require(
+            not (replacing and MANIFEST in before) or _open_folder(folder).manifest == replacing,
+            f"The model in {folder} has changed since this classifier read or saved it, and saving would lose that "
+            "change. Save to another folder, or load the model and learn again.",
+        )
+        require(
+            MANIFEST not in before or (ADAPTER in before) == (ADAPTER in files),
+            f"{folder} holds a model on another kind of backbone, whose files would mix with these. "
+            "Choose another folder.",
+        )
+        before = {name: content for name, content in before.items() if name in files}
+        if before != files:  # saving the same model again must not use up the undo
+            write_together(folder, files | {f"{_UNDO}/{name}": content for name, content in before.items()})
 
 
 def undo_last_change(folder: str | os.PathLike[str]) -> ModelState:
     """Put back the model that the last save replaced, and return it. One change can be undone."""
     folder = Path(folder).expanduser()
     require_model(folder)
-    earlier = _contents(folder, f"{_UNDO}/")
-    differs = not earlier.items() <= _contents(folder).items()
-    require(_MANIFEST in earlier and differs, f"{folder} has no earlier state to go back to.")
-    state = _read_state(lambda name: current(folder, f"{_UNDO}/{name}"), f"{folder / _UNDO}")
-    write_together(folder, earlier)
-    for name in earlier:
-        (folder / _UNDO / name).unlink()
-    with suppress(OSError):  # it has files of the user's
-        (folder / _UNDO).rmdir()
+    with locked(folder):
+        require(not (folder / _UNDO).is_symlink(), f"{folder / _UNDO} is a link. Remove it.")
+        earlier = _contents(folder, f"{_UNDO}/")
+        differs = not earlier.items() <= _contents(folder).items()
+        require(MANIFEST in earlier and differs, f"{folder} has no earlier state to go back to.")
+        state = _read(folder, f"{_UNDO}/")
+        write_together(folder, earlier)
+        for name in earlier:
+            (folder / _UNDO / name).unlink()
+        with suppress(OSError):  # it has files of the user's
+            (folder / _UNDO).rmdir()
     return state
 
 
 def open_model(source: str | os.PathLike[str], revision: str | None = None) -> ModelState:
     """Read a model from a folder or from the Hub. From the Hub, its memory is fetched only when it is needed."""
-    if is_local(source) or "/" not in str(source):
-        folder = Path(source).expanduser()
-        require_model(folder)
-        state = _read_state(partial(current, folder), str(folder))
-        if current(folder, _MEMORY).exists():
-            state.memory()  # now, while the folder is sure to hold this version
-        bundled: dict[str, Any] = {"name_or_path": str(folder.resolve() / BUNDLED_BASE)}
-    else:
-        repo_id, api = str(source), HfApi()
-        with loading(repo_id):
-            commit = api.resolve_revision(repo_id, revision=revision).resolved
+    return _open_folder(Path(source).expanduser()) if is_folder(source) else _open_repository(str(source), revision)
 
-        def download(name: str) -> Path:
-            with loading(repo_id):
-                return Path(api.hf_hub_download(repo_id, name, revision=commit))
 
-        state = _read_state(download, repo_id)
-        bundled = {"name_or_path": repo_id, "revision": commit, "subfolder": BUNDLED_BASE}
+def is_folder(source: str | os.PathLike[str]) -> bool:
+    return is_local(source) or "/" not in str(source)
 
-    base = state.manifest.base_model
-    if base.name_or_path == BUNDLED_BASE:
-        return replace(state, manifest=replace(state.manifest, base_model=replace(base, **bundled)))
+
+def _open_folder(folder: Path) -> ModelState:
+    require_model(folder)
+    place = {"name_or_path": str(folder.resolve() / BUNDLED_BASE)}
+    # Readers take no lock, which `learn` may hold for hours. So a save can land between two files.
+    for _ in range(2):
+        with suppress(UsageError, FileNotFoundError):
+            return _with_bundled_base(_read(folder), place)
+        time.sleep(0.05)
+    return _with_bundled_base(_read(folder), place)
+
+
+def _read(folder: Path, prefix: str = "") -> ModelState:
+    state = decode_state(lambda name: current(folder, prefix + name), str(folder / prefix))
+    if current(folder, prefix + MEMORY).exists():
+        state.memory()  # now, while the folder is sure to hold this version
     return state
 
 
-def _network_files(state: ModelState) -> tuple[dict[str, dict[str, Tensor]], dict[str, dict[str, Any]]]:
-    """The tensor files and the JSON files of the network, as PEFT or transformers would load them."""
-    manifest, config, base = state.manifest, state.config, state.manifest.base_model
-    scalings = {name: tensor for name, tensor in state.weights.items() if is_scaling(name)}
-    if isinstance(config, NullSpaceAdapterConfig):
-        adapter = {name: tensor for name, tensor in state.weights.items() if name not in scalings}
-        config = replace(config, base_model_name_or_path=base.name_or_path, revision=base.revision, inference_mode=True)
-        shared = {_SHARED + name: tensor for name, tensor in state.shared.items()}
-        return {_ADAPTER: adapter, _HEAD: state.head | shared | scalings}, {_ADAPTER_CONFIG: config.to_dict()}
-    config = ConvNetConfig(
-        config.backbone,
-        manifest.task_sizes,
-        config.scramble_pixels,
-        {name.removeprefix("trunk."): list(tensor.shape) for name, tensor in sorted(scalings.items())},
-        architectures=[ConvNet.__name__],
-        id2label=dict(enumerate(manifest.classes)),
-        label2id={name: class_id for class_id, name in enumerate(manifest.classes)},
+def _open_repository(repo_id: str, revision: str | None) -> ModelState:
+    with loading(repo_id):
+        commit = HfApi().resolve_revision(repo_id, revision=revision).resolved
+
+    def download(name: str) -> Path:
+        with loading(repo_id):
+            return Path(HfApi().hf_hub_download(repo_id, name, revision=commit))
+
+    state = decode_state(download, repo_id)
+    base = state.manifest.base_model
+    require(
+        base.is_conv or not is_path(base.name_or_path),
+        f"{repo_id} names a folder of this machine as its base model. Its owner should upload it with `push`.",
     )
-    head = {_CONV_HEAD: state.head["weight"]} if state.head else {}
-    configs = {
-        _CONV_CONFIG: config.to_diff_dict(),
-        _PROCESSOR: json.loads(base.load_image_processor().to_json_string()),
-    }
-    return {_CONV: state.weights | head}, configs
+    return _with_bundled_base(state, {"name_or_path": repo_id, "revision": commit, "subfolder": BUNDLED_BASE})
+
+
+def _with_bundled_base(state: ModelState, place: dict[str, str]) -> ModelState:
+    base = state.manifest.base_model
+    if base.name_or_path != BUNDLED_BASE:
+        return state
+    return replace(state, manifest=replace(state.manifest, base_model=replace(base, **place)))
 
 
 def _contents(folder: Path, prefix: str = "") -> dict[str, bytes]:
-    paths = {name: current(folder, prefix + name) for name in _FILES}
+    paths = {name: current(folder, prefix + name) for name in FILES}
+    if paths[CARD].is_symlink():  # nothing checks a card, so it could bring any file into `undo/`
+        del paths[CARD]
     return {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
-
-
-def _read_state(locate: Callable[[str], Path], source: str) -> ModelState:
-    def read(name: str) -> bytes:
-        path = locate(name)
-        require(path.is_file(), f"{source}/{name} is missing.")
-        return path.read_bytes()
-
-    def parse(name: str) -> dict[str, Any]:
-        try:
-            return _validated(dict[str, Any], json.loads(read(name)), f"{source}/{name}")
-        except (json.JSONDecodeError, UnicodeDecodeError) as error:
-            raise UsageError(f"{source}/{name} is damaged: {first_line(error)}") from error
-
-    def tensors(name: str) -> dict[str, Tensor]:
-        content = read(name)
-        intact = hashlib.sha256(content).hexdigest() == digests.get(name)
-        require(intact, f"{source}/{name} is damaged: it is not the file that was saved with this model.")
-        return safetensors.torch.load(content)
-
-    values = parse(_MANIFEST)
-    require(
-        values.get("format_version") == FORMAT_VERSION,
-        f"{source} has format_version {values.get('format_version')}, and this hf-nullspace reads {FORMAT_VERSION}. "
-        "Upgrade the package.",
-    )
-    manifest = _validated(Manifest, values, f"{source}/{_MANIFEST}")
-    digests = _validated(dict[str, str], values.get("sha256"), f"{source}/{_MANIFEST}")
-    config: NullSpaceAdapterConfig | ConvNetConfig
-    if manifest.base_model.is_conv:
-        scramble = _validated(bool, parse(_CONV_CONFIG).get("scramble_pixels"), f"{source}/{_CONV_CONFIG}")
-        config, weights = ConvNetConfig(manifest.base_model.model_type, scramble_pixels=scramble), tensors(_CONV)
-        weight_CD = weights.pop(_CONV_HEAD, None)
-        head = {} if weight_CD is None else {"weight": weight_CD, "bias": torch.zeros(len(weight_CD))}
-    else:
-        adapter_values = parse(_ADAPTER_CONFIG) | {"inference_mode": False}
-        config, head = _validated(NullSpaceAdapterConfig, adapter_values, f"{source}/{_ADAPTER_CONFIG}"), tensors(_HEAD)
-        weights = tensors(_ADAPTER) | {name: head.pop(name) for name in list(head) if is_scaling(name)}
-    shared = {name.removeprefix(_SHARED): head.pop(name) for name in list(head) if name.startswith(_SHARED)}
-    counts = len(manifest.classes), len(manifest.prompts), len(head.get("bias", ()))
-    require(len(set(counts)) == 1, "{} is damaged: {} classes, {} prompts and {} head rows.".format(source, *counts))
-    return ModelState(manifest, config, weights, head, cache(partial(tensors, _MEMORY)), shared)
-
-
-def _validated(kind: Any, values: Any, where: str) -> Any:
-    try:
-        return TypeAdapter(kind).validate_python(values)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise UsageError(f"{where} is damaged: {'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from error

@@ -15,7 +15,7 @@ from hf_nullspace.cli import batch
 from hf_nullspace.cli.parser import parse_command
 from hf_nullspace.errors import UsageError
 from hf_nullspace.recipe_files import describe_recipes, load_recipe
-from hf_nullspace.reporting.tables import format_table
+from hf_nullspace.reporting.tables import format_table, printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,12 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             return getattr(batch, args.command)(args)
         else:
             _run(args)
-    except UsageError as error:
-        print(f"hf-nullspace: error: {error}", file=sys.stderr)
-        return 2
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except (UsageError, OSError) as error:  # the second for a full disk, or a file that the user may not read
+        print("hf-nullspace: error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         print("hf-nullspace: interrupted. What was saved before is whole.", file=sys.stderr)
         return 130
@@ -56,12 +56,16 @@ def _run(args: Namespace) -> None:
     stdout = sys.stdout
     with redirect_stdout(sys.stderr):  # standard output is for results, whatever a library prints
         with _collector_paused():
+            from PIL import Image
+
             from hf_nullspace.cli import commands
+            from hf_nullspace.data.images import MAX_PIXELS
             from hf_nullspace.runtime import distributed
             from hf_nullspace.runtime.threads import undo_launcher_thread_limit
 
         _log_to_stderr().addFilter(lambda record: distributed.rank() == 0)
         undo_launcher_thread_limit()
+        Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below the largest phone cameras
         for text in getattr(commands, args.command)(args):
             if distributed.rank() == 0:
                 print(text, file=stdout)

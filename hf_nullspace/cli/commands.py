@@ -1,23 +1,15 @@
 """One function per command that needs torch. Each yields its lines of standard output."""
 
 import json
-import logging
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-from hf_nullspace.catalog import DEFAULT_CHECKPOINT, DEFAULT_METHOD
 from hf_nullspace.classifier.classifier import ContinualClassifier
 from hf_nullspace.classifier.hub import push_model
-from hf_nullspace.classifier.settings import Hardware, ModelSettings, training_types
-from hf_nullspace.classifier.state import ModelState
 from hf_nullspace.classifier.storage import (
-    holds_model,
     open_model,
     require_model,
-    require_model_or_vacant,
     undo_last_change,
     write_model,
 )
@@ -25,18 +17,9 @@ from hf_nullspace.data.cache import unreadable_message
 from hf_nullspace.data.walk import images_under
 from hf_nullspace.errors import require
 from hf_nullspace.files import locked
-from hf_nullspace.methods import create_method
 from hf_nullspace.models.checkpoint import load_verified
-from hf_nullspace.recipe_files import Recipe, RunSettings
 from hf_nullspace.reporting.summaries import evaluation_summary, info_summary
-from hf_nullspace.reporting.tables import closing_table, format_table
-from hf_nullspace.runtime.distributed import barrier, rank
-from hf_nullspace.settings import coerce, field_types
-
-logger = logging.getLogger(__name__)
-
-_DATA_OPTIONS = ("eval_data", "image_column", "label_column")
-_LEARN_OPTIONS = ("from", "revision", "base_model", *_DATA_OPTIONS)
+from hf_nullspace.reporting.tables import closing_table, format_table, printable
 
 
 def train(args: Namespace) -> Iterator[str]:
@@ -48,39 +31,9 @@ def train(args: Namespace) -> Iterator[str]:
 
 
 def learn(args: Namespace) -> Iterator[str]:
-    flags = Recipe("learn")
-    flags.override(args.settings)
-    starting = field_types(RunSettings) | field_types(ModelSettings)
-    settings = coerce(flags.values, dict.fromkeys(_LEARN_OPTIONS, str) | starting | training_types())
-    options = {key: settings.pop(key, None) for key in _LEARN_OPTIONS}
-    folder = Path(args.model).expanduser()
+    from hf_nullspace.cli.learn import learn_into
 
-    Hardware.choose(settings)  # this joins the processes of `accelerate launch`, of which the first takes the lock
-    with ExitStack() as stack:
-        if rank() == 0:
-            require_model_or_vacant(folder)
-            stack.enter_context(locked(folder))
-        barrier()
-        exists = holds_model(folder)
-        require(not (exists and options["from"]), f"--from starts a new model, and {folder} holds one already.")
-        if exists or options["from"]:
-            fixed = {key: settings.pop(key) for key in starting if key in settings}
-            source = options["from"] or folder
-            classifier = ContinualClassifier.from_pretrained(
-                source, options["revision"], options["base_model"], **settings
-            )
-            _require_unchanged(classifier.state, fixed)
-        else:
-            base, method = (
-                settings.get("model_name_or_path", DEFAULT_CHECKPOINT),
-                settings.get("method", DEFAULT_METHOD),
-            )
-            logger.info("There is no model in %s, so a new one starts, from %s with %s.", folder, base, method)
-            classifier = ContinualClassifier.from_base(**settings)
-        report = classifier.learn(args.data, **{key: options[key] for key in _DATA_OPTIONS})
-        classifier.save_pretrained(folder)
-    yield str(report)
-    yield f"{'Updated the' if exists else 'Started a new'} model in {folder}. It has {len(classifier.classes)} classes."
+    yield from learn_into(Path(args.model).expanduser(), args.data, args.settings)
 
 
 def predict(args: Namespace) -> Iterator[str]:
@@ -97,7 +50,7 @@ def predict(args: Namespace) -> Iterator[str]:
         if args.json:  # one array, written as it grows
             yield ("[" if count == 1 else ",") + json.dumps({"path": path, "predictions": answer})
         else:
-            yield "\t".join([str(path), *(f"{p['label']} {p['score']:.1%}" for p in answer)])
+            yield "\t".join(map(printable, [str(path), *(f"{p['label']} {p['score']:.1%}" for p in answer)]))
     require(count or faults, f"There is no image under {', '.join(args.paths)}.")
     if args.json:
         yield "]" if count else "[]"
@@ -129,10 +82,7 @@ def classes(args: Namespace) -> Iterator[str]:
 
 
 def undo(args: Namespace) -> Iterator[str]:
-    folder = Path(args.model).expanduser()
-    require_model(folder)
-    with locked(folder):
-        state = undo_last_change(folder)
+    state = undo_last_change(args.model)
     yield f"The model in {args.model} is back to before its last change. It has {len(state.manifest.classes)} classes."
 
 
@@ -154,21 +104,3 @@ def _load(args: Namespace) -> ContinualClassifier:
     given = {key: getattr(args, key) for key in ("bf16", "use_cpu", "per_device_eval_batch_size")}
     settings = {key: value for key, value in given.items() if value is not None}
     return ContinualClassifier.from_pretrained(args.model, args.revision, args.base_model, **settings)
-
-
-def _require_unchanged(state: ModelState, given: dict[str, Any]) -> None:
-    """A script may repeat the flags with which it started a model, but it cannot change them."""
-    manifest = state.manifest
-    actual = vars(ModelSettings.of(manifest.prompt, state.config)) | {
-        "model_name_or_path": manifest.base_model.name_or_path,
-        "model_revision": manifest.base_model.revision,
-        "method": manifest.method,
-        "method_args": manifest.method_args,
-    }
-    name = given.get("model_name_or_path")
-    if name and not state.is_conv and (base := Path(name).expanduser()).is_dir():
-        given["model_name_or_path"] = str(base.resolve())
-    if "method_args" in given and given.get("method", manifest.method) == manifest.method:
-        given["method_args"] = vars(create_method(manifest.method, manifest.method_args | given["method_args"]).config)
-    for key, value in given.items():
-        require(value == actual[key], f"The model has {key}={actual[key]!r}, which cannot change to {value!r}.")

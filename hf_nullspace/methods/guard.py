@@ -14,8 +14,8 @@ from hf_nullspace.models.class_statistics import ClassStatistics
 from hf_nullspace.models.gaussian_head import Fit, brier_scores, fit_gaussian_head
 from hf_nullspace.runtime.distributed import from_main
 
-# About this many real images, and as many stand-ins for old ones, are tried.
-_TRIALS = 1500
+# About this many real images, and as many stand-ins for old ones, are tried. Of over 1,000 classes, only some are.
+_TRIALS, _MAX_TRIALS = 1500, 2000
 # How far an update must lower the Brier score of held-out images. One that brings less is only a risk.
 _MIN_GAIN = 0.002
 # The most that an update may move the task's images relative to one another, as a share of their spread. The drift's
@@ -84,9 +84,12 @@ class Examiner:
         self.lesson, self.num_old = lesson, num_old
         present_C = lesson.labels.unique()
         usable = torch.nonzero(usable_N)[:, 0]
-        self.rows = usable[_rank_in_class(lesson.labels[usable], lesson.generator()) < _per_class(len(present_C))]
+        rows = usable[_rank_in_class(lesson.labels[usable], lesson.generator()) < _per_class(len(present_C))]
         absent_C = torch.nonzero(~torch.isin(torch.arange(num_old), present_C))[:, 0]
-        self.old_labels = absent_C.repeat(_per_class(len(absent_C)))
+        self.rows, self.old_labels = (
+            trials[torch.randperm(len(trials), generator=lesson.generator())[:_MAX_TRIALS].sort().values]
+            for trials in (rows, absent_C.repeat(_per_class(len(absent_C))))
+        )
 
     def examine(self, old: ClassStatistics, z_ND: Tensor) -> Candidate:
         """Fit the head for the task's embeddings `z_ND` and the old statistics as they stand under the same weights."""

@@ -124,11 +124,13 @@ class SoftNullSpace(LayerMethod):
             for self._kept in _SHARES:
                 # Embeddings part of the way tell cheaply whether this share is worth another pass over the images.
                 candidate = examine(nn.functional.normalize(before_ND.lerp(trained_ND, self._kept), dim=1))
-                if self._kept < 1 and candidate.improves_on(frozen):
+                passes = not self.config.guard or candidate.improves_on(frozen)
+                if passes and self._kept < 1:
                     lesson.keep(self._kept)
                     after_ND, grams = self._observe(lesson)
                     candidate = examine(after_ND)
-                if not self.config.guard or candidate.improves_on(frozen):
+                    passes = candidate.improves_on(frozen)
+                if passes:
                     return candidate, frozen, grams
         self._kept = 0.0
         lesson.keep(0.0)

@@ -9,6 +9,7 @@ h on beside its own output, and the layer's code stays as it is. ViT and DINOv2 
 DINOv2's layer scale multiplies the adapter's output with the MLP's.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ from hf_nullspace.errors import require, unknown
 from hf_nullspace.models.experts import GatedUp, Router, Token
 
 TOWERS = ("vision", "text")
+_MAX_UNITS = 8192
 
 
 def _add_peft_type(name: str) -> PeftType:
@@ -74,6 +76,9 @@ class NullSpaceAdapterConfig(PeftConfig):
         require(self.bottleneck >= 1, f"The adapter's bottleneck={self.bottleneck} must be at least 1.")
         require(0 <= self.dropout < 1, f"The adapter's dropout={self.dropout} is outside [0, 1).")
         require(min(self.experts, self.top_k) >= 1, "The adapter's experts and top_k must be at least 1.")
+        units = self.bottleneck * self.experts
+        require(units <= _MAX_UNITS, f"The adapter has {units:,} hidden units in a layer; the limit is {_MAX_UNITS:,}.")
+        require(math.isfinite(self.scale), f"The adapter's scale={self.scale} is not finite.")
         super().__post_init__()
         self.peft_type = _PEFT_TYPE
 

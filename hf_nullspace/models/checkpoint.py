@@ -2,13 +2,15 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
-import httpx2
+import numpy as np
 import torch
 from huggingface_hub import HfApi
 from PIL.Image import Resampling
@@ -21,8 +23,11 @@ from hf_nullspace.catalog import CONV_NETS
 from hf_nullspace.errors import UsageError, first_line, require
 from hf_nullspace.files import is_path
 from hf_nullspace.models.conv_trunks import ARCHITECTURES
+from hf_nullspace.runtime.network import NETWORK_ERRORS, hub_or_cache
 
-NETWORK_ERRORS = (OSError, httpx2.HTTPError)
+BUNDLED_BASE = "base_model"
+"""Both the subfolder of a base model that was uploaded with a classifier, and its name in that manifest."""
+_MAX_LAYERS = 256
 _WITH_TEXT, _VISION_ONLY = ("clip", "siglip"), ("vit", "dinov2")
 
 
@@ -35,6 +40,20 @@ class Checkpoint:
     model_type: str
     subfolder: str = ""
     """Set for a base model that was uploaded along with a classifier."""
+
+    def require_safe(self) -> None:
+        """For one that a saved model names. It may lead to the Hub, or to an absolute path, and nowhere else."""
+        name = self.name_or_path
+        known = self.model_type in (*_WITH_TEXT, *_VISION_ONLY, *CONV_NETS)
+        require(known, f"its base model is of the unknown kind {self.model_type!r}.")
+        if self.revision:
+            plain = re.fullmatch("[0-9a-f]{40}", self.revision) and not is_path(name)
+        else:
+            plain = self.is_conv or name == BUNDLED_BASE or Path(name).is_absolute()
+        require(
+            plain and self.subfolder in ("", BUNDLED_BASE),
+            f"its base model {name!r} is neither a commit on the Hub nor an absolute path.",
+        )
 
     @classmethod
     def find(cls, name_or_path: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
@@ -73,7 +92,12 @@ class Checkpoint:
     def load_model(self) -> Any:
         # ViT's pooler is not in classification checkpoints. Without `dtype`, a 16-bit file would load as such.
         options = {"add_pooling_layer": False} if self.model_type == "vit" else {}
-        model, report = self._load(AutoModel, dtype=torch.float32, output_loading_info=True, **options)
+        if BUNDLED_BASE in (self.subfolder, Path(self.name_or_path).name):
+            options["use_safetensors"] = True  # a saved model holds no pickle
+        # A config may name an attention kernel, which transformers would fetch and run.
+        model, report = self._load(
+            AutoModel, dtype=torch.float32, attn_implementation="sdpa", output_loading_info=True, **options
+        )
         missing = sorted(report["missing_keys"])
         require(not missing, f"{self.name_or_path!r} lacks {len(missing)} weights, such as {missing[:3]}.")
         return model
@@ -107,24 +131,41 @@ class Checkpoint:
                     name, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted
                 )
                 name, revision = f"{root}/{self.subfolder}", None
+            if auto_class is AutoModel and revision is None:
+                _require_weights_for_config(Path(name))
             return auto_class.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
+
+
+def _require_weights_for_config(folder: Path) -> None:
+    """transformers allocates whatever a config asks for, and only then reports that the files lack it."""
+    config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    require(config.model_type in _WITH_TEXT + _VISION_ONLY, f"it is a {config.model_type} model.")
+    towers = [getattr(config, key) for key in config.sub_configs] or [config]
+    require(all(tower.num_hidden_layers <= _MAX_LAYERS for tower in towers), f"it has over {_MAX_LAYERS} layers.")
+    with torch.device("meta"):
+        count = AutoModel.from_config(config, attn_implementation="sdpa").num_parameters()
+    size = sum(path.stat().st_size for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
+    require(count <= size, f"its config.json asks for {count:,} weights, and its weight files have {size:,} bytes.")
 
 
 def load_verified(checkpoint: Checkpoint, trained_on: Checkpoint, expected: str) -> Any:
     """Load a base model, whose weights must be those that a classifier was trained on."""
     model = checkpoint.load_model()
+    actual = fingerprint(model)
     require(
-        fingerprint(model) == expected,
+        expected in (actual, actual.partition("-")[0]),
         f"The model was trained on {trained_on.name_or_path} (fingerprint {expected}), but the weights now at "
-        f"{checkpoint.name_or_path} differ ({fingerprint(model)}).",
+        f"{checkpoint.name_or_path} differ ({actual}).",
     )
     return model
 
 
 def fingerprint(model: nn.Module) -> str:
-    """A digest of the first and last values of every weight. It ignores their names, which libraries change."""
-    ends = (torch.cat([flat[:256], flat[-256:]]) for flat in (p.detach().flatten() for p in model.parameters()))
-    return hashlib.sha256(b"".join(sorted(values.numpy().tobytes() for values in ends))).hexdigest()[:16]
+    """A digest of the ends of every weight, and a checksum of all values. It ignores names, which libraries change."""
+    weights = [parameter.detach().flatten() for parameter in model.parameters()]
+    ends = sorted(torch.cat([flat[:256], flat[-256:]]).numpy().tobytes() for flat in weights)
+    checksum = sum(int(flat.numpy().view(np.uint32).sum(dtype=np.uint32)) for flat in weights) % 2**32
+    return f"{hashlib.sha256(b''.join(ends)).hexdigest()[:16]}-{checksum:08x}"
 
 
 @contextmanager
@@ -133,8 +174,9 @@ def loading(name: str) -> Iterator[None]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
-        yield
-    except (*NETWORK_ERRORS, ValueError, SafetensorError) as error:
+        with nullcontext() if is_path(name) else hub_or_cache():
+            yield
+    except (*NETWORK_ERRORS, ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
         advice = "" if is_path(name) else "\nCheck the Hub id and revision, your access to it and the network."
         raise UsageError(f"Cannot load the model {name!r}: {first_line(error)}{advice}") from error
     finally:

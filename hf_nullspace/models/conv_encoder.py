@@ -21,7 +21,7 @@ class ConvEncoder(nn.Module):
         super().__init__()
         self.config, self.device, self.dtype = config, device, dtype
         self.architecture = ARCHITECTURES[config.backbone]
-        self.embedding_size = self.architecture.width
+        self.embedding_size, self.image_size = self.architecture.width, self.architecture.image_size
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.trunk = Trunk(config.backbone, scramble=config.scramble_pixels)

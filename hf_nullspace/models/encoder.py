@@ -63,6 +63,11 @@ class Encoder(nn.Module):
         projected = hasattr(self.base, "visual_projection")
         return self.base.config.projection_dim if projected else self.vision_tower.config.hidden_size
 
+    @property
+    def image_size(self) -> int | None:
+        """None if any will do."""
+        return None if self.checkpoint.model_type == "dinov2" else self.vision_tower.config.image_size
+
     def image_features(self, pixel_values: Tensor) -> Tensor:
         return self._embed(self.vision_tower, "visual_projection", pixel_values)
 
@@ -77,6 +82,7 @@ class Encoder(nn.Module):
             padding="max_length" if config.model_type == "siglip" else "longest",
             max_length=config.text_config.max_position_embeddings,
             truncation=True,
+            split_special_tokens=True,  # in a class name, `</s>` is text
             return_tensors="pt",
         )["input_ids"].to(self.device)
 

@@ -8,7 +8,7 @@ Distances are measured in Σ′, and t is the expected squared distance of an un
 A mean of n_c images lies t / n_c further from every image than the true one does; without that term a class would
 lose by being small. The part that is quadratic in z is the same for all classes, so the head is linear.
 
-Shapes: N trial images, C classes, D the embedding size. All in float64, on the CPU.
+Shapes: N trial images, C classes, K of them that matter to a trial, D the embedding size. All in float64, on the CPU.
 """
 
 import math
@@ -28,6 +28,8 @@ _FINE_STEPS = tuple(2 ** (step / 16) for step in range(-4, 5))
 
 # A class counts as at most this many images, so that a large one does not decide alone.
 _MAX_EVIDENCE = 200
+# The grid's 1,575 settings are compared on this many classes for each trial, however many there are.
+_MAX_RIVALS = 128
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,13 @@ def _prior_loss(sharpness: float, text_weight: float, scarcity: float) -> float:
     return math.log(sharpness / usual) ** 2 / 2
 
 
+def _rivals(scores_NC: Tensor, text_NC: Tensor, labels_N: Tensor) -> Tensor:
+    """Each trial's own class first, and then those that its image or their names favour most."""
+    count = min(_MAX_RIVALS, scores_NC.shape[1])
+    priority_NC = scores_NC.scatter(1, text_NC.topk(count // 4).indices, 1.0)  # no score is above 0
+    return priority_NC.scatter_(1, labels_N[:, None], 2.0).topk(count).indices
+
+
 def fit_gaussian_head(statistics: ClassStatistics, text: Head | None, z_ND: Tensor, labels_N: Tensor) -> Fit:
     """The head with the lowest leave-one-out Brier score on trial images, which must be in the statistics.
 
@@ -111,15 +120,18 @@ def fit_gaussian_head(statistics: ClassStatistics, text: Head | None, z_ND: Tens
     scarcity = float((1 / counts_C).mean())
     values_D, vectors_DD = torch.linalg.eigh(statistics.covariance_DD)
     text = text.to(torch.float64) if text else None
-    text_NC = text(z_ND).float() if text else torch.zeros(())
+    text_NC = text(z_ND).float() if text else torch.zeros(len(z_ND), len(counts_C))
 
     def best_for(shrinkage: float) -> tuple[float, Fit]:
         metric = Metric(statistics, (values_D.clamp(min=0), vectors_DD), shrinkage)
         scores_NC = metric.left_out_scores(z_ND, labels_N)
         scores_NC = (scores_NC - scores_NC.amax(1, keepdim=True)).float()
 
+        rivals_NK = _rivals(scores_NC, text_NC, labels_N)
+        scores_NK, text_NK, first_N = scores_NC.gather(1, rivals_NK), text_NC.gather(1, rivals_NK), labels_N * 0
+
         def loss(pair: tuple[float, float]) -> float:
-            losses_N = brier_scores(pair[0] * scores_NC + pair[1] * text_NC, labels_N)
+            losses_N = brier_scores(pair[0] * scores_NK + pair[1] * text_NK, first_N)
             return 2 * float(losses_N @ weights_N) + _prior_loss(*pair, scarcity)
 
         best = sharpness, text_weight = min(product(SHARPNESSES, TEXT_WEIGHTS if text else [0.0]), key=loss)

@@ -3,6 +3,7 @@
 TRGP trains such scalings. They are a part of the model, under `LAYER.task_scaling`, because predicting needs them.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_nullspace.errors import require
 from hf_nullspace.models.task_view import view
 
 _MARK = ".task_scaling."
@@ -61,12 +63,15 @@ def scaling_state(model: nn.Module) -> dict[str, Tensor]:
 
 def shape_scalings(model: nn.Module, shapes: Mapping[str, Sequence[int]]) -> None:
     """Replace the model's scalings by frozen ones whose `state_dict` has these keys and shapes, to be loaded into."""
-    for module in list(model.modules()):
+    layers = dict(model.named_modules())
+    for module in layers.values():
         if hasattr(module, "task_scaling"):
             del module.task_scaling, module.forward
     for key, shape in shapes.items():
         name, _, part = key.partition(_MARK)
-        layer: Any = model.get_submodule(name)
+        layer: Any = layers.get(name)
+        fits = isinstance(layer, nn.Linear | nn.Conv2d) and re.fullmatch(r"basis|(scales|columns)\.\d+_\d+", part)
+        require(fits, f"The model's weights do not fit its config: {key}.")
         scaling, zeros = _attach(layer), torch.zeros(tuple(shape), device=layer.weight.device)
         kind, _, index = part.partition(".")
         if kind == "scales":

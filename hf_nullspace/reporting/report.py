@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hf_nullspace.errors import UsageError, require
+from hf_nullspace.errors import require
 from hf_nullspace.files import write_together
 from hf_nullspace.reporting import formats
 from hf_nullspace.reporting.figures import Table
@@ -43,10 +43,7 @@ def write_report(folders: Sequence[Path], output_dir: Path) -> str:
     files = {name: render(tables).encode() for name, render in texts.items()} | {PAGE: _page(tables, plots)}
     for number, own in enumerate(plots, 1):
         files |= {f"{_PLOTS}/{number}-{plot.name}.{kind}": data for plot in own for kind, data in plot.files.items()}
-    try:
-        write_together(output_dir, files)
-    except OSError as error:
-        raise UsageError(f"Cannot write the report: {error}") from error
+    write_together(output_dir, files)
     for path in (output_dir / _PLOTS).iterdir():
         if f"{_PLOTS}/{path.name}" not in files and re.fullmatch(r"\d+-[a-z_]+\.(png|pdf)", path.name):
             path.unlink()  # of an earlier report, on other runs

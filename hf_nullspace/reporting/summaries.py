@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hf_nullspace.reporting.tables import format_table
+from hf_nullspace.reporting.tables import format_table, printable
 
 _MAX_CONFUSIONS = 5
 
@@ -41,7 +41,7 @@ def learn_summary(report: Mapping[str, Any]) -> str:
         lines.append(f"The model trained for {report['steps']} steps of {report['batch_size']} images.{guard}")
     else:
         lines.append("The adapters did not train: only the head changed.")
-    return "\n".join(lines)
+    return "\n".join([lines[0], *map(printable, lines[1:])])
 
 
 def evaluation_summary(result: Mapping[str, Any]) -> str:
@@ -52,7 +52,7 @@ def evaluation_summary(result: Mapping[str, Any]) -> str:
         f"Accuracy on {result['num_images']} images: {result['accuracy']:.2f}%",
     ]
     if unknown := result["unknown_classes"]:
-        parts.append(f"The model lacks these classes, whose images count as wrong: {', '.join(unknown)}")
+        parts.append(f"The model lacks these classes, whose images count as wrong: {printable(', '.join(unknown))}")
     return "\n\n".join(parts)
 
 

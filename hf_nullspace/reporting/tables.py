@@ -1,5 +1,6 @@
 """Plain-text tables for the terminal."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -16,6 +17,11 @@ def format_table(rows: Sequence[Sequence[Any]], align: str = ">") -> str:
     return "\n".join(
         "  ".join(f"{cell:{align if i else '<'}{widths[i]}}" for i, cell in enumerate(row)).rstrip() for row in cells
     )
+
+
+def printable(text: str) -> str:
+    """With escapes for control characters and undecodable bytes, so that a name cannot break a line or a terminal."""
+    return re.sub("[\0-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def closing_table(results: Mapping[str, Any]) -> str:
@@ -40,4 +46,4 @@ def closing_table(results: Mapping[str, Any]) -> str:
 
 
 def _cell(value: Any) -> str:
-    return "-" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
+    return "-" if value is None else f"{value:.2f}" if isinstance(value, float) else printable(str(value))

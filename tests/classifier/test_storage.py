@@ -1,5 +1,7 @@
 import json
+import random
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ from peft import AutoPeftModel, PeftModel, get_peft_model_state_dict
 from transformers import AutoModel
 
 from hf_nullspace import ContinualClassifier, UsageError
+from hf_nullspace.classifier.state import Result
+from hf_nullspace.classifier.storage import open_model, write_model
 from tests.support import assert_identical, save_tiny_checkpoint, start, state_of
 
 FILES = [
@@ -90,8 +94,12 @@ def test_the_base_model_may_move_but_not_change(learned, saved, clip, tmp_path):
     moved = ContinualClassifier.from_pretrained(saved, base_model=shutil.copytree(clip, tmp_path / "base"))
     assert_identical(state_of(moved), state_of(learned))
     other = save_tiny_checkpoint("clip", tmp_path / "other", seed=1)
-    with pytest.raises(UsageError, match=f"trained on {clip}.*now at {other} differ"):
-        ContinualClassifier.from_pretrained(saved, base_model=other)
+    nudged = AutoModel.from_pretrained(clip)
+    nudged.text_model.encoder.layers[1].mlp.fc1.weight.data[32, 16] += 1e-4
+    nudged.save_pretrained(tmp_path / "base")
+    for base in (other, tmp_path / "base"):
+        with pytest.raises(UsageError, match=f"trained on {clip}.*now at {base} differ"):
+            ContinualClassifier.from_pretrained(saved, base_model=base)
 
 
 def test_the_users_own_files_are_safe(learned, saved, tmp_path):
@@ -116,3 +124,27 @@ def test_a_model_asked_for_float32_stays_in_float32(clip, tmp_path):
     start(clip, bf16=False).save_pretrained(tmp_path)
     assert ContinualClassifier.from_pretrained(tmp_path).encoder.dtype == torch.float32
     assert ContinualClassifier.from_pretrained(tmp_path, bf16=True).encoder.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_state_reads_back_as_it_was_written(seed, learned, tmp_path):
+    draw, state = random.Random(seed), learned.state
+    signs = "aZ09 _/\\\"'`${}<>|\n\t\0é猫🐦\u2028"
+    classes = [f"{index}" + "".join(draw.choices(signs, k=draw.randint(0, 12))) for index in range(draw.randint(1, 9))]
+    tasks = [classes, *(draw.sample(classes, draw.randint(0, len(classes))) for _ in range(draw.randint(0, 3)))]
+    results = [Result(draw.choice(classes), draw.uniform(0, 100), draw.randint(1, 10**6))]
+    manifest = replace(state.manifest, classes=classes, prompts=classes[::-1], tasks=tasks, results=results)
+    torch.manual_seed(seed)
+    head = {"weight": torch.randn(len(classes), 24), "bias": torch.randn(len(classes)) * 10.0 ** draw.randint(-40, 30)}
+    kinds = [torch.float64, torch.float32, torch.uint8, torch.int64]
+    memory = {name: (9 * torch.rand(draw.randint(0, 3), 2)).to(draw.choice(kinds)) for name in classes}
+    memory["num_tasks"] = torch.tensor(len(tasks))
+    write_model(
+        tmp_path, replace(state, manifest=manifest, head=head, shared={"a/b": head["bias"] / 2}, memory=lambda: memory)
+    )
+
+    read = open_model(tmp_path)
+    assert read.manifest == manifest and ModelCard.load(tmp_path / "README.md").data.eval_results
+    assert_identical(
+        [read.weights, read.head, read.shared, read.memory()], [state.weights, head, {"a/b": head["bias"] / 2}, memory]
+    )

@@ -6,30 +6,7 @@ import sys
 import pytest
 
 from hf_nullspace.catalog import METHODS
-from hf_nullspace.cli import main
-from tests.support import ON_PRETRAINED, photo_folder, python
-
-
-@pytest.fixture
-def command(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    photo_folder(tmp_path / "one", {"dog": "red", "cat": "blue"}, count=6)
-    photo_folder(tmp_path / "two", {"ant": "green", "no": "yellow"}, count=6)
-
-    def run(*words, status=0):
-        capsys.readouterr()
-        actual = main(list(map(str, words)))
-        output = capsys.readouterr()
-        assert actual == status, output.err
-        return output
-
-    return run
-
-
-@pytest.fixture
-def model(command, clip):
-    command("learn", "model", "one", "--model_name_or_path", clip)
-    return "model"
+from tests.support import ON_PRETRAINED, everything_in, photo_folder, python
 
 
 @pytest.mark.parametrize("method", ON_PRETRAINED)
@@ -124,12 +101,9 @@ def test_evaluate_counts_unknown_classes_as_wrong(command, model, tmp_path):
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(words, message, command, model, tmp_path):
-    def everything():
-        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
-
-    before = everything()
+    before = everything_in(tmp_path)
     assert message in command(*words.split(), status=2).err
-    assert everything() == before
+    assert everything_in(tmp_path) == before
 
 
 def test_two_learns_at_once_lose_no_class(command, model, tmp_path):

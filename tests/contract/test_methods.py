@@ -122,10 +122,21 @@ def test_protect_keeps_two_processes_identical_and_projected(two_ranks):
 
 
 @every_case
+def test_its_memory_is_finite_and_its_bases_orthonormal(method, family, unbroken):
+    """In bf16, where the CPU has it."""
+    for key, tensor in unbroken(method, family).state.memory().items():
+        assert tensor.isfinite().all(), key
+        if key.endswith("basis") or (method.endswith("dmnsp") and tensor.dim() == 2):
+            torch.testing.assert_close(tensor.mT @ tensor, torch.eye(tensor.shape[1]).to(tensor), atol=1e-5, rtol=0)
+
+
+@every_case
 def test_a_prediction_does_not_depend_on_its_batch(method, family, unbroken, tasks):
     classifier, images = unbroken(method, family), [image for task in tasks for image in task["test"]["image"][:2]]
     images[1] = images[1].resize((50, 70))
     task = task_of(classifier, 1)
     together = classifier.predict(images, top_k=1, task=task)
     alone = [classifier.predict([image], top_k=1, task=task)[0] for image in images]
-    assert [row[0] for row in alone] == [pytest.approx(row[0], abs=0.01) for row in together]
+    backwards = classifier.predict(images[::-1], top_k=1, task=task)[::-1]
+    for other in (alone, backwards):
+        assert [row[0] for row in other] == [pytest.approx(row[0], abs=0.01) for row in together]

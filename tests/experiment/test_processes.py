@@ -22,7 +22,7 @@ def outcome(folder):
 
 
 def test_a_run_killed_at_any_moment_ends_as_an_unbroken_one(settings, tmp_path):
-    python("-m", "tests.experiment.killer", tmp_path, 8, "train", "cifar100/dmnsp", *flags(settings))
+    python("-m", "tests.killer", tmp_path, 8, "train", "cifar100/dmnsp", *flags(settings))
     expected, weights = outcome(tmp_path / "unbroken")
     folders = list(tmp_path.glob("killed-*"))
     assert len(folders) == 8

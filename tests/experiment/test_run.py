@@ -8,7 +8,7 @@ from hf_nullspace import ContinualClassifier, split_tasks
 from hf_nullspace.data.sources import load_source
 from hf_nullspace.experiment.run import run
 from hf_nullspace.recipe_files import load_recipe, shipped_recipes
-from tests.support import CIFAR100, QUICK, assert_identical, flags, launch_two, needs_cifar, start
+from tests.support import CIFAR100, QUICK, assert_identical, colours, flags, launch_two, needs_cifar, start
 
 KEYS = {"format_version", "method", "config", "tasks", "accuracy_matrix", "initial_accuracy", "metrics", "zero_shot"}
 COSTS = {"seconds", "stored_images", "state_bytes", "peak_memory_bytes", "world_size", "environment"}
@@ -115,13 +115,17 @@ def test_validation_images_come_from_the_training_split(train):
 
 
 def test_two_processes_count_each_test_image_once(train, settings, tmp_path):
-    # Three tasks of one class each, with 5 images, which two processes cannot share evenly.
-    odd = {"max_classes": 3, "per_device_train_batch_size": 4}
+    # 23 test images, which two processes cannot share evenly.
+    data = colours()
+    data["test"] = data["test"].select(range(23))
+    data.save_to_disk(tmp_path / "data")
+    odd = {"dataset_name": str(tmp_path / "data"), "num_train_epochs": 1, "per_device_train_batch_size": 4}
     process = launch_two("scripts/train.py", "cifar100/dmnsp", *flags(settings | odd), "--output_dir", tmp_path / "two")
     two, one = json.loads((tmp_path / "two/results.json").read_text()), train(**odd)
-    assert (two["world_size"], two["test_sizes"]) == (2, [5, 5, 5])
+    assert (two["world_size"], sum(two["test_sizes"])) == (2, 23)
     assert (two["initial_accuracy"], two["zero_shot"]) == (one["initial_accuracy"], one["zero_shot"])
-    assert two["accuracy_matrix"][0] == one["accuracy_matrix"][0]
+    saved = ContinualClassifier.from_pretrained(tmp_path / "two/model").evaluate(data)
+    assert (saved["num_images"], saved["accuracy"]) == (23, pytest.approx(two["metrics"]["last"]))
     assert process.stdout.count("Zero-shot") == 1
 
 

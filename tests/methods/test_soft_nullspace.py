@@ -63,7 +63,7 @@ def test_few_images_change_only_the_head(clip, tasks):
 
 
 @pytest.mark.parametrize(
-    ("verdicts", "share"), [([True], 1), ([False, True, False, True, True], 0.25), ([False] * 5, 0)]
+    ("verdicts", "share"), [([True], 1), ([False, True, False, True, True], 0.25), ([False] * 3, 0)]
 )
 def test_the_guard_scales_the_update_down_until_it_passes(verdicts, share, clip, tasks, monkeypatch):
     def learn(verdicts):

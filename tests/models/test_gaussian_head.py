@@ -127,3 +127,16 @@ def test_copies_of_one_image_give_a_finite_head():
     z, labels = blobs([3, 3], spread=0)
     head = fit_gaussian_head(statistics_of(z, labels), None, z, labels).head
     assert head.weight.isfinite().all() and accuracy(head, z, labels) == 1
+
+
+def test_the_nearest_rivals_choose_the_settings_that_all_classes_would(monkeypatch):
+    torch.manual_seed(0)
+    means, labels = torch.randn(300, 16).double(), torch.arange(300).repeat(3)
+    z = means[labels] + 0.7 * torch.randn(900, 16)
+    statistics, text = (
+        ClassStatistics.empty(16).add(z, labels),
+        Head(means.float() + torch.randn(300, 16), torch.zeros(300)),
+    )
+    quick = fit_gaussian_head(statistics, text, z[:300], labels[:300])
+    monkeypatch.setattr("hf_nullspace.models.gaussian_head._MAX_RIVALS", 300)
+    assert fit_gaussian_head(statistics, text, z[:300], labels[:300]).settings == quick.settings
