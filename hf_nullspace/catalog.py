@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from hf_nullspace.errors import UsageError, unknown
+from hf_nullspace.errors import UsageError, require, unknown
 
 DEFAULT_METHOD = "soft_nullspace"
 DEFAULT_CHECKPOINT = "google/siglip-base-patch16-224"
@@ -79,7 +79,14 @@ METHODS = {
             "soft_nullspace",
             "Soft null-space projection with a Gaussian head, and a guard against harmful updates",
             "soft_nullspace:SoftNullSpace",
-            _on(PRETRAINED, adapter_towers=["vision"], adapter_bias=False, num_train_epochs=2, min_crop_area=1),
+            _on(
+                PRETRAINED,
+                adapter_towers=["vision"],
+                adapter_bias=False,
+                head_depth=0.75,
+                num_train_epochs=2,
+                min_crop_area=1,
+            ),
             scores_by_text=False,
             scores_unseen=False,
         ),
@@ -258,3 +265,8 @@ def with_defaults(method: str, model_name_or_path: object, settings: Mapping[str
     defaults = {**(_CONV_DEFAULTS if kind == CONV else {}), **backbones[kind]}
     method_args = {**defaults.get("method_args", {}), **(settings.get("method_args") or {})}
     return {**defaults, **settings, "method_args": method_args}
+
+
+def require_head_depth(method: str, depth: float) -> None:
+    require(0 <= depth < 1, f"head_depth={depth} is outside [0, 1). It is a share of the tower's layers.")
+    require(not (depth and method_info(method).scores_by_text), f"{method} has no use for head_depth.")

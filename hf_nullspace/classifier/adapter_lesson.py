@@ -19,7 +19,7 @@ class AdapterLesson(ImageLesson):
         super().__post_init__()
         encoder, head, settings = self.scorer.encoder, self.scorer.state.head, self.settings
         assert isinstance(encoder, Encoder)
-        self.encoder = encoder
+        self.encoder, self.embedding_size = encoder, encoder.embedding_size
         self._text_head = self.method.prompt_head(Head(**head)) if head and encoder.has_text else None
         if wants_compiling(settings, self.hardware, len(self.labels)):
             encoder.compile_layers(settings.get("torch_compile_backend"), settings.get("torch_compile_mode"))

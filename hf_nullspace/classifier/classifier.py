@@ -84,7 +84,7 @@ class ContinualClassifier:
 
         checkpoint = Checkpoint.find(model_name_or_path, model_revision)
         require_fitting_base(method, checkpoint, asdict(learner.config) | settings)
-        config = model_settings.network(checkpoint)
+        config = model_settings.network(checkpoint, method)
         preprocessing = Preprocessing.from_processor(checkpoint.load_image_processor())
         if method_info(method).squashes_images:
             preprocessing = replace(preprocessing, resize=preprocessing.size)
@@ -99,6 +99,7 @@ class ContinualClassifier:
             method=method,
             method_args=asdict(learner.config),
             settings={key: settings[key] for key in kept},
+            head_depth=model_settings.head_depth,
         )
         encoder = _encoder(checkpoint, model, config, hardware, settings["seed"])
         learner.before_task(encoder)  # a method that does not fit these adapters says so now
@@ -129,8 +130,8 @@ class ContinualClassifier:
         base = state.manifest.base_model
         model = None if base.is_conv else load_verified(base, manifest.base_model, manifest.base_fingerprint)
         encoder = _encoder(base, model, state.config, hardware, settings["seed"])
-        state.require_fitting(encoder.embedding_size, encoder.image_size)
         classifier = cls(encoder, state, settings)
+        state.require_fitting(classifier.scorer.feature_size, encoder.image_size)
         if is_folder(source):
             classifier._in_folders[Path(source).expanduser().resolve()] = manifest
         return classifier

@@ -13,6 +13,7 @@ from hf_nullspace.errors import UsageError, require
 from hf_nullspace.files import is_vacant
 from hf_nullspace.models.adapter import NullSpaceAdapterConfig
 from hf_nullspace.models.checkpoint import load_verified
+from hf_nullspace.models.encoder import layer_at
 from hf_nullspace.models.modeling_nullspace_classifier import NullSpaceClassifier, NullSpaceClassifierConfig
 
 
@@ -43,6 +44,7 @@ def export_model(state: ModelState, folder: str | os.PathLike[str]) -> None:
         bottleneck=adapter.bottleneck,
         adapter_scale=adapter.scale,
         adapter_bias=adapter.use_bias,
+        token_layer=layer_at(manifest.head_depth, tower.config) if manifest.head_depth else None,
         id2label=dict(enumerate(manifest.classes)),
         label2id={name: class_id for class_id, name in enumerate(manifest.classes)},
     )

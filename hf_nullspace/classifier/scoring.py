@@ -25,24 +25,30 @@ class Scorer:
     state: ModelState
     batch_size: int | None
 
+    @property
+    def feature_size(self) -> int:
+        if isinstance(self.encoder, Encoder) and self.state.manifest.head_depth:
+            return self.encoder.embedding_size + self.encoder.vision_tower.config.hidden_size
+        return self.encoder.embedding_size
+
     def pixel_values(self, pixels_BHWC: Tensor, rows: Tensor) -> Tensor:
         batch = pixels_BHWC[rows.to(pixels_BHWC.device)].to(self.encoder.device, non_blocking=True)
         return self.state.manifest.preprocessing(batch)
 
     @torch.no_grad()
     def features(self, pixels_BHWC: Tensor, rows: Tensor | None = None, progress: bool = False) -> Tensor:
-        """The raw embeddings of decoded images, or of some rows of them, on the model's device."""
+        """What the head reads of decoded images, or of some rows of them, on the model's device."""
         device = self.encoder.device
         # On a CPU a few images at a time are fastest: their activations stay in cache.
         size = self.batch_size or (256 if device.type != "cpu" else 64 if self.state.is_conv else 4)
         rows = (torch.arange(len(pixels_BHWC)) if rows is None else rows).to(pixels_BHWC.device)
         self.encoder.eval()
-        z_BD = torch.empty(len(rows), self.encoder.embedding_size, device=device)
+        z_BD = torch.empty(len(rows), self.feature_size, device=device)
         starts = range(0, len(rows), size)
         with short_of_memory(f"Lower per_device_eval_batch_size, which is {size}."):
             for start in tqdm(starts, "Embedding", unit="batch", leave=False, delay=1, disable=not progress):
                 batch = self.pixel_values(pixels_BHWC, rows[start : start + size])
-                z_BD[start : start + size] = self.encoder.image_features(batch)
+                z_BD[start : start + size] = self._embed(batch)
         require(
             z_BD.isfinite().all(), "The model's embeddings are not finite. Lower the learning rate, or leave out fp16."
         )
@@ -81,7 +87,7 @@ class Scorer:
         if unseen:
             assert isinstance(self.encoder, Encoder)
             prompts = self.prompts_with(unseen)[-len(unseen) :]
-            heads.append(fixed_prompt_head(self.encoder, self.encoder.tokenize(prompts)))
+            heads.append(fixed_prompt_head(self.encoder, self.encoder.tokenize(prompts)).widened(self.feature_size))
         return Head.join(heads)
 
     def prompts_with(self, names: Sequence[str]) -> list[str]:
@@ -90,3 +96,8 @@ class Scorer:
         if isinstance(encoder, Encoder) and encoder.has_text:
             return extend_prompts(manifest.prompts, added, encoder.tokenize)
         return manifest.prompts + added
+
+    def _embed(self, pixel_values: Tensor) -> Tensor:
+        if isinstance(self.encoder, Encoder) and (depth := self.state.manifest.head_depth):
+            return self.encoder.wide_features(pixel_values, depth)
+        return self.encoder.image_features(pixel_values)

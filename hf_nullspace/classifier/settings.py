@@ -12,7 +12,8 @@ from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments, integrations
 
-from hf_nullspace.catalog import CONV_NETS, DEFAULT_METHOD, method_info
+from hf_nullspace.catalog import CONV_NETS, DEFAULT_METHOD, method_info, require_head_depth
+from hf_nullspace.classifier.state import ModelState
 from hf_nullspace.errors import UsageError, first_line, require
 from hf_nullspace.models.adapter import TOWERS, NullSpaceAdapterConfig
 from hf_nullspace.models.checkpoint import Checkpoint
@@ -97,6 +98,7 @@ class ModelSettings:
     adapter_experts: int = NullSpaceAdapterConfig.experts
     adapter_top_k: int = NullSpaceAdapterConfig.top_k
     scramble_pixels: bool = False
+    head_depth: float = 0.0
 
     def __post_init__(self) -> None:
         require("{}" in self.prompt, f"prompt={self.prompt!r} has no {{}} for the class name.")
@@ -113,8 +115,9 @@ class ModelSettings:
             top_k=self.adapter_top_k,
         )
 
-    def network(self, base: Checkpoint) -> NullSpaceAdapterConfig | ConvNetConfig:
+    def network(self, base: Checkpoint, method: str) -> NullSpaceAdapterConfig | ConvNetConfig:
         """The config of what trains on this base. Settings for the other kind of base are refused."""
+        require_head_depth(method, self.head_depth)
         if not base.is_conv:
             require(not self.scramble_pixels, f"scramble_pixels is for the conv nets: {', '.join(CONV_NETS)}.")
             return self.adapter()
@@ -124,11 +127,12 @@ class ModelSettings:
         return ConvNetConfig(base.model_type, scramble_pixels=self.scramble_pixels)
 
     @classmethod
-    def of(cls, prompt: str, config: NullSpaceAdapterConfig | ConvNetConfig) -> "ModelSettings":
+    def of(cls, state: ModelState) -> "ModelSettings":
+        manifest, config = state.manifest, state.config
         if isinstance(config, ConvNetConfig):
             return cls(scramble_pixels=config.scramble_pixels)
         sizes = (config.bottleneck, config.dropout, config.use_bias, config.experts, config.top_k)
-        return cls(prompt, config.towers, config.layers, *sizes)
+        return cls(manifest.prompt, config.towers, config.layers, *sizes, head_depth=manifest.head_depth)
 
 
 def require_fitting_base(method: str, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hf_nullspace.catalog import with_defaults
+from hf_nullspace.catalog import require_head_depth, with_defaults
 from hf_nullspace.data.names import class_key, require_few_enough
 from hf_nullspace.data.preprocessing import Preprocessing
 from hf_nullspace.errors import require, unknown
@@ -40,6 +40,7 @@ class Manifest:
     method: str
     method_args: dict[str, Any]
     settings: dict[str, Any]
+    head_depth: float = 0.0
     classes: list[str] = field(default_factory=list)
     """Names by id. Learning never changes an id."""
     prompts: list[str] = field(default_factory=list)
@@ -57,6 +58,7 @@ class Manifest:
         """For one that was read from a file."""
         self.base_model.require_safe()
         with_defaults(self.method, self.base_model.model_type, {})
+        require_head_depth(self.method, self.head_depth)
         create_method(self.method, self.method_args)
         require_few_enough(len(self.classes))
         require(len(self.classes) == len(self.prompts), f"{len(self.classes)} classes, {len(self.prompts)} prompts.")
@@ -107,11 +109,11 @@ class ModelState:
     def differs_by_task(self) -> bool:
         return self.is_conv or any(map(is_scaling, self.weights))
 
-    def require_fitting(self, embedding_size: int, image_size: int | None) -> None:
+    def require_fitting(self, feature_size: int, image_size: int | None) -> None:
         """For one that was read from files, once its network is known."""
         # With shared parts, a method scores its own way.
-        width = self.head["weight"].shape[1] if self.head and not self.shared else embedding_size
-        require(width == embedding_size, f"The model's head has {width} inputs, for embeddings of {embedding_size}.")
+        width = self.head["weight"].shape[1] if self.head and not self.shared else feature_size
+        require(width == feature_size, f"The model's head has {width} inputs, for {feature_size} features.")
         size = self.manifest.preprocessing.size
         require(image_size is None or size == (image_size,) * 2, f"The model's network takes no images of {size}.")
 

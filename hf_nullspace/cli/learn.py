@@ -69,7 +69,7 @@ def learn_into(folder: Path, data: str, given: dict[str, Any]) -> Iterator[str]:
 def _require_unchanged(state: ModelState, given: dict[str, Any]) -> None:
     """A script may repeat the flags with which it started a model, but it cannot change them."""
     manifest = state.manifest
-    actual = vars(ModelSettings.of(manifest.prompt, state.config)) | {
+    actual = vars(ModelSettings.of(state)) | {
         "model_name_or_path": manifest.base_model.name_or_path,
         "model_revision": manifest.base_model.revision,
         "method": manifest.method,

@@ -94,7 +94,7 @@ def make_plan(recipe: Recipe) -> Plan:
     pinned = earlier["model_revision"] if earlier.get("model_name_or_path") == run.model_name_or_path else None
     checkpoint = Checkpoint.find(run.model_name_or_path, run.model_revision or pinned)
     require_fitting_base(run.method, checkpoint, method_args | training)
-    model.network(checkpoint)
+    model.network(checkpoint, run.method)
     require(checkpoint.is_conv or not data.eval_batch_statistics, "eval_batch_statistics is for the conv nets.")
     run = RunSettings(run.model_name_or_path, checkpoint.revision, run.method, method_args)
     benchmark = load_benchmark(data, recipe.hints)

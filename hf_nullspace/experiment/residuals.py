@@ -9,7 +9,7 @@ from hf_nullspace.classifier.state import ModelState
 from hf_nullspace.data.cache import decode
 from hf_nullspace.data.columns import find_image_column, image_sources
 from hf_nullspace.methods.layers import LayerChoice, input_rows
-from hf_nullspace.methods.probe import Probe
+from hf_nullspace.methods.probe import watching_inputs
 from hf_nullspace.models.task_view import viewing
 from hf_nullspace.runtime.distributed import own_share, total
 
@@ -36,8 +36,8 @@ def residuals(classifier: ContinualClassifier, before: ModelState, old_task: Dat
             rows = torch.randperm(len(old_task), generator=torch.Generator().manual_seed(0))[:samples].tolist()
             sources = image_sources(old_task.select(own_share(rows)), find_image_column(old_task.features))
             pixels = decode(sources, classifier.manifest.preprocessing)
-            with viewing(len(before.manifest.tasks) - 1):
-                Probe(encoder, lambda samples: [], scorer.features).watch(layers, pixels, observe)
+            with viewing(len(before.manifest.tasks) - 1), watching_inputs(layers, observe):
+                scorer.features(pixels)
     finally:
         encoder.load_weights(classifier.state.weights)
     squares = {name: total(pair).tolist() for name, pair in sums.items()}

@@ -4,14 +4,15 @@ Drift on old classes can only be estimated from new images. When an update is la
 collapse, and the user has no old image with which to notice. So an update is kept only if it passes here.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hf_nullspace.methods.lesson import PretrainedLesson, Trial
 from hf_nullspace.models.class_statistics import ClassStatistics
 from hf_nullspace.models.gaussian_head import Fit, brier_scores, fit_gaussian_head
+from hf_nullspace.models.head import Head
 from hf_nullspace.runtime.distributed import from_main
 
 # About this many real images, and as many stand-ins for old ones, are tried. Of over 1,000 classes, only some are.
@@ -93,13 +94,24 @@ class Examiner:
 
     def examine(self, old: ClassStatistics, z_ND: Tensor) -> Candidate:
         """Fit the head for the task's embeddings `z_ND` and the old statistics as they stand under the same weights."""
-        statistics = old.add(z_ND, self.lesson.labels)
-        trials_ND = z_ND[self.rows]
+        statistics, narrow, size = old.add(z_ND, self.lesson.labels), self.lesson.embedding_size, z_ND.shape[1]
+        # The features beyond the embedding cost accuracy while there are fewer images than features.
+        width = size if statistics.degrees >= size else narrow
+        trials_ND = z_ND[self.rows, :width]
         if len(self.old_labels):
-            trials_ND = torch.cat([trials_ND, old.sample(self.old_labels, self.lesson.generator())])
+            trials_ND = torch.cat([trials_ND, old.first(width).sample(self.old_labels, self.lesson.generator())])
         labels_N = torch.cat([self.lesson.labels[self.rows], self.old_labels])
-        fit = from_main(fit_gaussian_head(statistics, self.lesson.text_head(), trials_ND, labels_N))
-        return Candidate(z_ND, statistics, fit, labels_N, torch.arange(len(labels_N)) < len(self.rows), self.num_old)
+        prompts = self.lesson.text_head()
+
+        def fit_on(used: int) -> Fit:
+            text = Head(prompts.widened(size).weight[:, :used], prompts.bias) if prompts else None
+            fit = fit_gaussian_head(statistics.first(used), text, trials_ND[:, :used], labels_N)
+            head = Head(nn.functional.pad(fit.head.weight, (0, size - used)), fit.head.bias)
+            return replace(fit, head=head, settings=fit.settings | {"features": used})
+
+        fit = from_main(min(map(fit_on, sorted({narrow, width})), key=lambda fit: fit.loss))
+        real_N = torch.arange(len(labels_N)) < len(self.rows)
+        return Candidate(z_ND[:, :narrow], statistics, fit, labels_N, real_N, self.num_old)
 
 
 def _per_class(num_classes: int) -> int:

@@ -48,8 +48,10 @@ class NetworkLesson(Lesson, Protocol):
 class PretrainedLesson(NetworkLesson, Protocol):
     """Such a lesson on a pretrained backbone."""
 
+    embedding_size: int
+
     def embed(self, rows: Tensor) -> Tensor:
-        """The unit embeddings of these images, on the CPU."""
+        """These images' unit features, on the CPU: their embeddings, and then any that `head_depth` adds."""
         ...
 
     def text_head(self) -> Head | None:

@@ -77,6 +77,20 @@ def recording_inputs(layers: Mapping[str, nn.Linear], dtype: torch.dtype) -> Ite
         recorder.close()
 
 
+@contextmanager
+def watching_inputs(layers: Mapping[str, Layer], observe: Callable[[str, Tensor], None]) -> Iterator[None]:
+    """Hand each layer's name and input to `observe`."""
+
+    def hook(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        require(inputs[0].isfinite().all(), _NOT_FINITE.format("inputs", name))
+        observe(name, inputs[0])
+
+    with ExitStack() as stack, torch.compiler.set_stance("force_eager"):
+        for name, layer in layers.items():
+            stack.enter_context(layer.register_forward_pre_hook(partial(hook, name)))
+        yield
+
+
 @dataclass(frozen=True)
 class Probe:
     """A method's view of the task that has just ended. Its measurements change neither weights nor buffers."""
@@ -97,15 +111,8 @@ class Probe:
         return {name: summed_spectrum(part) for name, part in sums.items()}
 
     def watch(self, layers: Mapping[str, Layer], batch: Any, observe: Callable[[str, Tensor], None]) -> None:
-        """Run a batch in evaluation mode, and hand each layer's name and input to `observe`."""
-
-        def hook(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            require(inputs[0].isfinite().all(), _NOT_FINITE.format("inputs", name))
-            observe(name, inputs[0])
-
-        with ExitStack() as stack, self.measuring(training=False), torch.no_grad():
-            for name, layer in layers.items():
-                stack.enter_context(layer.register_forward_pre_hook(partial(hook, name)))
+        """Run a batch in evaluation mode, under `watching_inputs`."""
+        with watching_inputs(layers, observe), self.measuring(training=False), torch.no_grad():
             self.loss_fn(batch)
 
     def predictions(self, batch: Any) -> Tensor:

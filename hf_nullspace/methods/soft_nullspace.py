@@ -117,7 +117,7 @@ class SoftNullSpace(LayerMethod):
 
         with lesson.timed():
             frozen = examiner.examine(old, before_ND)
-        means = None if lesson.text_head() else _mean_head(frozen)
+        means = None if lesson.text_head() else _mean_head(frozen.statistics.first(lesson.embedding_size))
         lesson.train(torch.nonzero(~held_N)[:, 0], torch.arange(lesson.num_classes), means)
         with lesson.timed():
             trained_ND, grams = self._observe(lesson)
@@ -169,6 +169,6 @@ def _stored(part: ClassStatistics | Head | None) -> Memory:
     return {f"/{field}": tensor.float().contiguous() for field, tensor in part._asdict().items()} if part else {}
 
 
-def _mean_head(frozen: Candidate) -> Head:
-    weight_CD = _MEAN_SCALE * nn.functional.normalize(frozen.statistics.means_CD.float(), dim=1)
+def _mean_head(statistics: ClassStatistics) -> Head:
+    weight_CD = _MEAN_SCALE * nn.functional.normalize(statistics.means_CD.float(), dim=1)
     return Head(weight_CD, weight_CD.new_zeros(len(weight_CD)))

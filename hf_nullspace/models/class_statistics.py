@@ -27,6 +27,10 @@ class ClassStatistics(NamedTuple):
     def covariance_DD(self) -> Tensor:
         return self.scatter_DD / self.degrees.clamp(min=1)
 
+    def first(self, size: int) -> "ClassStatistics":
+        """Those of the leading dimensions alone."""
+        return self._replace(means_CD=self.means_CD[:, :size], scatter_DD=self.scatter_DD[:size, :size])
+
     def add(self, z_ND: Tensor, labels_N: Tensor) -> "ClassStatistics":
         """Add images, of known classes or of new ones, whose ids follow on. Adding in parts equals adding at once."""
         new = max(int(labels_N.max()) + 1 - len(self.counts_C), 0)

@@ -6,6 +6,7 @@ Shapes: B images, C prompts, T tokens, D the embedding size.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -17,6 +18,11 @@ from hf_nullspace.models.checkpoint import Checkpoint
 from hf_nullspace.models.speedups import speed_up, transformer_layers
 from hf_nullspace.models.task_scaling import is_scaling, scaling_state, shape_scalings
 from hf_nullspace.models.weights import copy_to_cpu, require_fitting
+
+
+def layer_at(depth: float, config: Any) -> int:
+    """The index of the layer whose input lies at this share of a tower's depth."""
+    return min(max(round(depth * config.num_hidden_layers), 1), config.num_hidden_layers - 1)
 
 
 class Encoder(nn.Module):
@@ -71,6 +77,18 @@ class Encoder(nn.Module):
     def image_features(self, pixel_values: Tensor) -> Tensor:
         return self._embed(self.vision_tower, "visual_projection", pixel_values)
 
+    def wide_features(self, pixel_values: Tensor, depth: float) -> Tensor:
+        """The unit embedding and, from the same pass, the unit mean of the tokens at this share of the depth."""
+        means_BD: dict[int, Tensor] = {}  # by thread, since several may share the model
+
+        def watch(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            means_BD[get_ident()] = inputs[0].float().mean(1)
+
+        layer = transformer_layers(self.vision_tower)[layer_at(depth, self.vision_tower.config)]
+        with layer.register_forward_pre_hook(watch):
+            z_BD = self.image_features(pixel_values)
+        return torch.cat([nn.functional.normalize(part, dim=1) for part in (z_BD, means_BD[get_ident()])], 1)
+
     def text_features(self, input_ids_CT: Tensor) -> Tensor:
         return self._embed(self.base.text_model, "text_projection", input_ids_CT)
 
@@ -90,7 +108,8 @@ class Encoder(nn.Module):
         """Compile the vision layers one by one: they share their code, so all but the first reuse its graph."""
         if not self.is_compiled:
             for layer in transformer_layers(self.vision_tower):
-                layer.compile(backend=backend or "inductor", mode=mode)
+                # Only `forward`: a compiled call would skip the hook of `wide_features`.
+                layer.forward = torch.compile(layer.forward, backend=backend or "inductor", mode=mode)
         self.is_compiled = True
 
     def weights(self) -> dict[str, Tensor]:

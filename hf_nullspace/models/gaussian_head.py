@@ -38,6 +38,8 @@ class Fit:
     logits_NC: Tensor
     """The trial images' logits, each from statistics that leave that image out."""
     settings: dict[str, float]
+    loss: float
+    """What the settings were chosen to lower."""
 
 
 class Metric:
@@ -122,7 +124,7 @@ def fit_gaussian_head(statistics: ClassStatistics, text: Head | None, z_ND: Tens
     text = text.to(torch.float64) if text else None
     text_NC = text(z_ND).float() if text else torch.zeros(len(z_ND), len(counts_C))
 
-    def best_for(shrinkage: float) -> tuple[float, Fit]:
+    def best_for(shrinkage: float) -> Fit:
         metric = Metric(statistics, (values_D.clamp(min=0), vectors_DD), shrinkage)
         scores_NC = metric.left_out_scores(z_ND, labels_N)
         scores_NC = (scores_NC - scores_NC.amax(1, keepdim=True)).float()
@@ -141,10 +143,10 @@ def fit_gaussian_head(statistics: ClassStatistics, text: Head | None, z_ND: Tens
         # A softmax ignores what all classes share, and float32 has more digits for the rest without it.
         head = Head(weight_CD - weight_CD.mean(0), bias_C - bias_C.mean()).to(torch.float32)
         settings = {"shrinkage": shrinkage, "sharpness": sharpness, "text_weight": text_weight}
-        return loss(best), Fit(head, sharpness * scores_NC + text_weight * text_NC, settings)
+        return Fit(head, sharpness * scores_NC + text_weight * text_NC, settings, loss(best))
 
-    fit = min(map(best_for, reversed(SHRINKAGES)), key=lambda pair: pair[0])[1]
+    fit = min(map(best_for, reversed(SHRINKAGES)), key=lambda fit: fit.loss)
     # The grid's steps are fine enough to rank classes, but too coarse for probabilities.
     factor = min(_FINE_STEPS, key=lambda step: float(brier_scores(step * fit.logits_NC, labels_N) @ weights_N))
     head = Head(factor * fit.head.weight, factor * fit.head.bias)
-    return Fit(head, factor * fit.logits_NC, fit.settings | {"temperature": 1 / factor})
+    return Fit(head, factor * fit.logits_NC, fit.settings | {"temperature": 1 / factor}, fit.loss)

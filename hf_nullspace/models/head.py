@@ -19,6 +19,11 @@ class Head(NamedTuple):
     def to(self, target: torch.device | torch.dtype | str) -> "Head":
         return Head(self.weight.to(target), self.bias.to(target))
 
+    def widened(self, size: int) -> "Head":
+        """The same logits from unit wide features, of whose length the embedding has 1 / √2."""
+        added = size - self.weight.shape[1]
+        return Head(nn.functional.pad(self.weight * 2**0.5, (0, added)), self.bias) if added else self
+
     @staticmethod
     def join(heads: "list[Head]") -> "Head":
         return Head(torch.cat([head.weight for head in heads]), torch.cat([head.bias for head in heads]))

@@ -16,6 +16,7 @@ class NullSpaceClassifierConfig(PreTrainedConfig):
     Args:
         projection_dim: The size of CLIP's projection of the pooled embedding; None for other towers.
         adapted_layers: For each layer with an adapter, its module name and that of the norm before its MLP.
+        token_layer: The head also reads the mean of the tokens that enter this layer.
     """
 
     model_type = "nullspace_classifier"
@@ -29,11 +30,13 @@ class NullSpaceClassifierConfig(PreTrainedConfig):
         bottleneck: int = 64,
         adapter_scale: float = 0.1,
         adapter_bias: bool = True,
+        token_layer: int | None = None,
         **kwargs: Any,
     ) -> None:
         self.vision_config = AutoConfig.for_model(**vision_config) if isinstance(vision_config, dict) else vision_config
         self.projection_dim, self.adapted_layers = projection_dim, adapted_layers or {}
         self.bottleneck, self.adapter_scale, self.adapter_bias = bottleneck, adapter_scale, adapter_bias
+        self.token_layer = token_layer
         super().__init__(**kwargs)
 
 
@@ -70,10 +73,14 @@ class NullSpaceClassifier(PreTrainedModel):
             adapter.attach(self.tower.get_submodule(f"{layer}.{norm}"), self.tower.get_submodule(f"{layer}.mlp"))
             self.adapters.append(adapter)
         self.projection = nn.Linear(width, projected, bias=False) if projected else nn.Identity()
-        self.classifier = nn.Linear(projected or width, len(config.id2label or ()))
+        self.classifier = nn.Linear(
+            (projected or width) + (0 if config.token_layer is None else width), len(config.id2label or ())
+        )
         self.post_init()
 
     def forward(self, pixel_values: torch.Tensor) -> ImageClassifierOutput:
-        output = self.tower(pixel_values=pixel_values)
+        layer, unit = self.config.token_layer, nn.functional.normalize
+        output = self.tower(pixel_values=pixel_values, output_hidden_states=layer is not None)
         pooled = output.last_hidden_state[:, 0] if output.pooler_output is None else output.pooler_output
-        return ImageClassifierOutput(logits=self.classifier(nn.functional.normalize(self.projection(pooled), dim=-1)))
+        parts = [self.projection(pooled), *([] if layer is None else [output.hidden_states[layer].mean(1)])]
+        return ImageClassifierOutput(logits=self.classifier(unit(torch.cat([unit(part) for part in parts], 1))))

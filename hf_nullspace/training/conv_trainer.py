@@ -55,14 +55,14 @@ class ConvTrainer(TaskTrainer):
         """`Trainer` would pass twice over every gradient, only to log it. Under fp16, that also unscales them."""
         return super()._get_grad_norm(model, grad_norm) if self.args.fp16 else grad_norm
 
-    def batches_of(self, dataset: Any, rows: Tensor, size: int | None = None) -> Iterable[Any]:
+    def batches_of(self, dataset: Any, rows: Tensor, collate: Any = None, size: int | None = None) -> Iterable[Any]:
         """Whole batches go to each process, so that their statistics are those of a run with one."""
         batches = [batch.tolist() for batch in whole_batches(rows, size or self.args.train_batch_size)]
-        return DataLoader(dataset, batch_sampler=own_share(batches), collate_fn=self.data_collator)
+        return DataLoader(dataset, batch_sampler=own_share(batches), collate_fn=collate or self.data_collator)
 
     def _sample_batches(self, samples: int | None) -> Iterable[Any]:
         rows = self._sample_rows(len(self.train_dataset), samples)
-        return self.batches_of(self.train_dataset, rows, samples and _MAX_PROBE_BATCH)
+        return self.batches_of(self.train_dataset, rows, size=samples and _MAX_PROBE_BATCH)
 
 
 class _Epochs:

@@ -1,7 +1,7 @@
 """`NullSpaceTrainer` as `ContinualClassifier` runs it: the papers' warm-up, and nothing on standard output."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
-from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerState
 
 from hf_nullspace.methods.probe import Probe, count_examples
-from hf_nullspace.runtime.distributed import own_share, total
+from hf_nullspace.runtime.distributed import total
 from hf_nullspace.training.trainer import NullSpaceTrainer
 
 
@@ -54,11 +53,6 @@ class TaskTrainer(NullSpaceTrainer):
             for batch in self.batches_of(dataset, rows):
                 loss += probe.loss_fn(batch) * count_examples(batch)
         return float(total(loss)) / len(rows)
-
-    def batches_of(self, dataset: Any, rows: Tensor) -> Iterable[Any]:
-        """This process's share of the rows, in batches."""
-        size = self.args.train_batch_size
-        return DataLoader(dataset, size, sampler=own_share(rows.tolist()), collate_fn=self.data_collator)
 
     def _gradients_undisturbed(self) -> bool:
         return not self.args.max_grad_norm

@@ -140,8 +140,12 @@ class NullSpaceTrainer(Trainer):
         if isinstance(dataset, IterableDataset):
             wanted = takewhile(lambda pair: pair[0] * size * world_size() < (samples or math.inf), enumerate(loader))
             return (batch for _, batch in wanted)
-        rows = own_share(self._sample_rows(len(dataset), samples).tolist())
-        return DataLoader(dataset, size, sampler=rows, collate_fn=loader.collate_fn)
+        return self.batches_of(dataset, self._sample_rows(len(dataset), samples), loader.collate_fn)
+
+    def batches_of(self, dataset: Any, rows: Tensor, collate: Any = None) -> Iterable[Any]:
+        """This process's share of the rows, in batches."""
+        sampler, collate = own_share(rows.tolist()), collate or self.data_collator
+        return DataLoader(dataset, self.args.train_batch_size, sampler=sampler, collate_fn=collate)
 
     def _probe_loss(self, batch: Any) -> Tensor:
         """The model's own loss, with no part of the method's."""

@@ -108,13 +108,15 @@ def test_a_failed_task_leaves_the_classifier_as_it_was(fault, clip, tasks):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("method", ["dmnsp", "gpcns"])
+@pytest.mark.parametrize("method", ["dmnsp", "gpcns", "soft_nullspace"])
 def test_speed_and_memory_settings_learn_the_same(method, settings, clip, tasks):
     exact = {"bf16": False, "adapter_dropout": 0, "min_crop_area": 1, "optim": "sgd", "learning_rate": 0.1}
     plain, other = start(clip, method, **exact), start(clip, method, **exact | settings)
     for task in tasks[:2]:
         plain.learn(task), other.learn(task)
     torch.testing.assert_close(other.encoder.weights(), plain.encoder.weights(), atol=1e-4, rtol=0)
+    pixels = torch.randint(256, (2, 32, 32, 3), dtype=torch.uint8)
+    torch.testing.assert_close(other.scorer.features(pixels), plain.scorer.features(pixels), atol=1e-3, rtol=0)
 
 
 def test_classes_whose_prompts_tokenize_alike_are_told_apart(clip, tasks):

@@ -30,6 +30,9 @@ def test_every_method_and_backbone_gives_the_same_scores_without_the_package(che
         # The guard may have kept no update, and the export's adapters must be tested all the same.
         adapter = {name: tensor + 0.02 * torch.randn_like(tensor) for name, tensor in classifier.state.weights.items()}
         classifier.state.weights.update(adapter)
+        classifier.state.head["weight"].add_(
+            0.1 * torch.randn_like(classifier.state.head["weight"])
+        )  # and all features
         classifier.encoder.load_weights(adapter)
         folder = tmp_path / f"{method}_{family}"
         classifier.export(folder)

@@ -1,14 +1,17 @@
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torch.testing import assert_close
+from transformers import AutoModel
 
 from hf_nullspace import ContinualClassifier, UsageError, protect, split_tasks
 from hf_nullspace.methods.guard import Candidate, hold_out
 from hf_nullspace.methods.soft_nullspace import soft_projector
 from hf_nullspace.models.class_statistics import ClassStatistics
+from hf_nullspace.models.encoder import Encoder
 from hf_nullspace.models.gaussian_head import Fit
-from tests.support import assert_identical, colours, start, state_of
+from tests.support import assert_identical, colours, scores, start, state_of
 
 
 @pytest.fixture(scope="module")
@@ -101,9 +104,35 @@ def test_each_test_of_the_guard_can_refuse_on_its_own(new_logit, old_right, resh
     def candidate(new_logit, old_right, z):
         logits = torch.tensor([[0, new_logit]] * 10 + [[1, 0]] * old_right + [[0, 1]] * (100 - old_right))
         statistics = ClassStatistics.empty(4)._replace(counts_C=torch.tensor([9, 9]))
-        return Candidate(z, statistics, Fit(None, logits, {}), labels, labels == 1, num_old=1)
+        return Candidate(z, statistics, Fit(None, logits, {}, 0), labels, labels == 1, num_old=1)
 
     assert candidate(new_logit, old_right, (1 - reshaping) * z + 5).improves_on(candidate(1.0, 100, z)) == passes
+
+
+def test_wide_features_are_the_stock_embedding_and_token_mean(checkpoint):
+    pixel_values, stock = torch.randn(3, 3, 32, 32), AutoModel.from_pretrained(checkpoint)
+    output = stock.get_image_features(pixel_values, output_hidden_states=True)
+    expected = [nn.functional.normalize(part) for part in (output.pooler_output, output.hidden_states[2].mean(1))]
+    encoder = ContinualClassifier.from_base(checkpoint, bf16=False).encoder
+    assert_close(encoder.wide_features(pixel_values, 0.75), torch.cat(expected, 1))
+
+
+def test_with_fewer_images_than_features_the_head_is_that_of_the_embedding_alone(checkpoint, tasks):
+    wide, narrow = (ContinualClassifier.from_base(checkpoint, head_depth=depth) for depth in (0.75, 0))
+    for task in tasks:
+        assert wide.learn(task).method == narrow.learn(task).method
+    images = [Image.new("RGB", (8, 8), colour) for colour in ("purple", "orange", "grey")]
+    assert_close(scores(wide, images), scores(narrow, images), atol=1e-3, rtol=0)
+
+
+def test_with_many_images_the_head_reads_the_tokens_where_they_help(clip, monkeypatch):
+    features = Encoder.image_features
+    monkeypatch.setattr(Encoder, "image_features", lambda *args: torch.randn_like(features(*args)))  # a useless one
+    data, classifier = colours(train=20), ContinualClassifier.from_base(clip)
+    assert classifier.learn(data).method["features"] == 24 + 32
+    assert classifier.evaluate(data)["accuracy"] == 100
+    with pytest.raises(UsageError, match="dmnsp has no use for head_depth"):
+        start(clip, head_depth=0.5)
 
 
 def test_only_the_rows_of_the_classes_grow_with_more_tasks(clip, tasks):
@@ -111,7 +140,7 @@ def test_only_the_rows_of_the_classes_grow_with_more_tasks(clip, tasks):
     for task in tasks:
         classifier.learn(task)
         sizes.append(classifier.manifest.memory_bytes)
-    assert sizes[2] - sizes[1] == sizes[1] - sizes[0] == 2 * 2 * (24 + 1) * 4  # two classes, each a mean and a prompt
+    assert sizes[2] - sizes[1] == sizes[1] - sizes[0] == 2 * ((24 + 32 + 1) + (24 + 1)) * 4  # two means and prompts
 
 
 def test_a_known_class_gains_images_and_one_class_can_be_added(clip, tasks):

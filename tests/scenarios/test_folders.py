@@ -1,6 +1,7 @@
 """Folders as people really have them, through the commands and through Python."""
 
 import json
+import shutil
 import struct
 import unicodedata
 import zlib
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from huggingface_hub import ModelCard
 from PIL import Image, ImageOps
+from transformers import AutoModel
 
 from hf_nullspace import ContinualClassifier, UsageError
 from hf_nullspace.catalog import METHODS, PRETRAINED
@@ -150,7 +152,10 @@ def test_all_unreadable_images_are_named_before_anything_trains(method, command,
 
 
 def test_names_that_mean_nothing_or_differ_late_and_mirror_images_are_told_apart(clip, tmp_path):
-    rng, long = np.random.default_rng(0), "a " * 100
+    rng, long, base = np.random.default_rng(0), "a " * 100, shutil.copytree(clip, tmp_path / ".base")
+    model = AutoModel.from_pretrained(clip)
+    model.vision_model.embeddings.position_embedding.weight.data *= 30  # at random, it hardly sees where a patch is
+    model.save_pretrained(base)
 
     def halves(left, right):
         return Image.fromarray(np.hstack([colour_image(left, rng, (32, 16)), colour_image(right, rng, (32, 16))]))
@@ -165,7 +170,7 @@ def test_names_that_mean_nothing_or_differ_late_and_mirror_images_are_told_apart
         (tmp_path / name).mkdir()
         for index in range(70):  # enough for the adapters to train
             halves(*colours).save(tmp_path / name / f"{index}.png")
-    classifier = ContinualClassifier.from_base(clip)
+    classifier = ContinualClassifier.from_base(base)
     assert classifier.learn(tmp_path).steps
     assert best(classifier, [halves(*colours) for colours in classes.values()] * 5) == list(classes) * 5
 

@@ -1,0 +1,3 @@
+description: DMNSP on 30 look-alike CIFAR-100 classes, sized for a CPU
+extends: _benchmark.yaml
+method: dmnsp
