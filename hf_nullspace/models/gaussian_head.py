@@ -13,6 +13,8 @@ Shapes: N trial images, C classes, K of them that matter to a trial, D the embed
 
 import math
 from dataclasses import dataclass
+from functools import partial
+from heapq import nsmallest
 from itertools import product
 
 import torch
@@ -28,8 +30,8 @@ _FINE_STEPS = tuple(2 ** (step / 16) for step in range(-4, 5))
 
 # A class counts as at most this many images, so that a large one does not decide alone.
 _MAX_EVIDENCE = 200
-# The grid's 1,575 settings are compared on this many classes for each trial, however many there are.
-_MAX_RIVALS = 128
+# The grid is searched on this many classes for each trial, and only its best few settings on all classes.
+_MAX_RIVALS, _SHORTLIST = 32, 5
 
 
 @dataclass(frozen=True)
@@ -124,26 +126,27 @@ def fit_gaussian_head(statistics: ClassStatistics, text: Head | None, z_ND: Tens
     text = text.to(torch.float64) if text else None
     text_NC = text(z_ND).float() if text else torch.zeros(len(z_ND), len(counts_C))
 
+    def loss(scores_NK: Tensor, text_NK: Tensor, truth_N: Tensor, pair: tuple[float, float]) -> float:
+        losses_N = brier_scores(pair[0] * scores_NK + pair[1] * text_NK, truth_N)
+        return 2 * float(losses_N @ weights_N) + _prior_loss(*pair, scarcity)
+
     def best_for(shrinkage: float) -> Fit:
         metric = Metric(statistics, (values_D.clamp(min=0), vectors_DD), shrinkage)
         scores_NC = metric.left_out_scores(z_ND, labels_N)
         scores_NC = (scores_NC - scores_NC.amax(1, keepdim=True)).float()
 
         rivals_NK = _rivals(scores_NC, text_NC, labels_N)
-        scores_NK, text_NK, first_N = scores_NC.gather(1, rivals_NK), text_NC.gather(1, rivals_NK), labels_N * 0
-
-        def loss(pair: tuple[float, float]) -> float:
-            losses_N = brier_scores(pair[0] * scores_NK + pair[1] * text_NK, first_N)
-            return 2 * float(losses_N @ weights_N) + _prior_loss(*pair, scarcity)
-
-        best = sharpness, text_weight = min(product(SHARPNESSES, TEXT_WEIGHTS if text else [0.0]), key=loss)
+        quick = partial(loss, scores_NC.gather(1, rivals_NK), text_NC.gather(1, rivals_NK), labels_N * 0)
+        exact = partial(loss, scores_NC, text_NC, labels_N)
+        shortlist = nsmallest(_SHORTLIST, product(SHARPNESSES, TEXT_WEIGHTS if text else [0.0]), key=quick)
+        best = sharpness, text_weight = min(shortlist, key=exact)
         weight_CD, bias_C = (sharpness * part for part in metric.head())
         if text:
             weight_CD, bias_C = weight_CD + text_weight * text.weight, bias_C + text_weight * text.bias
         # A softmax ignores what all classes share, and float32 has more digits for the rest without it.
         head = Head(weight_CD - weight_CD.mean(0), bias_C - bias_C.mean()).to(torch.float32)
         settings = {"shrinkage": shrinkage, "sharpness": sharpness, "text_weight": text_weight}
-        return Fit(head, sharpness * scores_NC + text_weight * text_NC, settings, loss(best))
+        return Fit(head, sharpness * scores_NC + text_weight * text_NC, settings, exact(best))
 
     fit = min(map(best_for, reversed(SHRINKAGES)), key=lambda fit: fit.loss)
     # The grid's steps are fine enough to rank classes, but too coarse for probabilities.
