@@ -131,7 +131,7 @@ class ContinualClassifier:
         model = None if base.is_conv else load_verified(base, manifest.base_model, manifest.base_fingerprint)
         encoder = _encoder(base, model, state.config, hardware, settings["seed"])
         classifier = cls(encoder, state, settings)
-        state.require_fitting(classifier.scorer.feature_size, encoder.image_size)
+        classifier.scorer.require_fitting()
         if is_folder(source):
             classifier._in_folders[Path(source).expanduser().resolve()] = manifest
         return classifier

@@ -22,7 +22,7 @@ from hf_nullspace.files import json_bytes
 from hf_nullspace.methods.base import Memory
 from hf_nullspace.models.adapter import NullSpaceAdapterConfig
 from hf_nullspace.models.conv_net import ConvNet, ConvNetConfig
-from hf_nullspace.models.task_scaling import is_scaling
+from hf_nullspace.models.task_scaling import is_scaling, require_whole_scalings
 from hf_nullspace.models.weights import not_finite
 
 FORMAT_VERSION = 1
@@ -31,7 +31,7 @@ ADAPTER, _ADAPTER_CONFIG, _HEAD = "adapter_model.safetensors", "adapter_config.j
 _CONV, _CONV_CONFIG, _PROCESSOR = "model.safetensors", "config.json", "preprocessor_config.json"
 FILES = (MANIFEST, CARD, MEMORY, ADAPTER, _ADAPTER_CONFIG, _HEAD, _CONV, _CONV_CONFIG, _PROCESSOR)
 _CONV_HEAD, _SHARED = "classifier.weight", "shared/"
-_MAX_JSON_BYTES = 2**26
+_MAX_JSON_BYTES, _MAX_SIDE = 2**26, 2**20
 
 
 def encode_state(state: ModelState, location: str) -> dict[str, bytes]:
@@ -121,8 +121,9 @@ class _Reader:
     def memory(self) -> Memory:
         memory = self._tensors(MEMORY)
         with self.checking(MEMORY):
-            count = memory.get("num_tasks", torch.tensor(-1)).tolist()
-            require(count in range(len(self.manifest.tasks) + 1), "its num_tasks does not fit the model's tasks.")
+            count = memory.get("num_tasks", torch.tensor(-1))
+            fits = not count.dim() and count.item() in range(len(self.manifest.tasks) + 1)
+            require(fits, "its num_tasks does not fit the model's tasks.")
         return memory
 
     @contextmanager
@@ -155,6 +156,9 @@ class _Reader:
             intact = hashlib.sha256(content).hexdigest() == self._digests.get(name)
             require(intact, "it is not the file that was saved with this model.")
             tensors = safetensors.torch.load(content)
+            hollow = [key for key, tensor in tensors.items() if not tensor.numel() and max(tensor.shape) > _MAX_SIDE]
+            require(not hollow, f"{', '.join(hollow[:3])} has a size and no content.")
             faulty = not_finite(tensors)
             require(not faulty, f"{', '.join(faulty[:3])} is not finite.")
+            require_whole_scalings(tensors)
             return tensors

@@ -8,7 +8,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from hf_nullspace.classifier.state import ModelState
-from hf_nullspace.errors import require
+from hf_nullspace.errors import UsageError, first_line, require
 from hf_nullspace.methods import method_class
 from hf_nullspace.models.conv_encoder import ConvEncoder
 from hf_nullspace.models.encoder import Encoder
@@ -30,6 +30,18 @@ class Scorer:
         if isinstance(self.encoder, Encoder) and self.state.manifest.head_depth:
             return self.encoder.embedding_size + self.encoder.vision_tower.config.hidden_size
         return self.encoder.embedding_size
+
+    @torch.no_grad()
+    def require_fitting(self) -> None:
+        """For a state that was read from files. A method may score its own way, so the head is tried."""
+        size, wanted = self.state.manifest.preprocessing.size, self.encoder.image_size
+        require(wanted is None or size == (wanted,) * 2, f"The model's network takes no images of {size}.")
+        if self.state.head:
+            try:
+                shape = self.scores(torch.ones(1, self.feature_size, device=self.encoder.device)).shape
+            except (RuntimeError, LookupError, ValueError) as error:
+                raise UsageError(f"The model's head does not fit its network: {first_line(error)}") from error
+            require(shape == (1, len(self.state.manifest.classes)), "The model's head does not fit its classes.")
 
     def pixel_values(self, pixels_BHWC: Tensor, rows: Tensor) -> Tensor:
         batch = pixels_BHWC[rows.to(pixels_BHWC.device)].to(self.encoder.device, non_blocking=True)

@@ -74,6 +74,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
     "remove_unused_columns": (False, "batches are built from the image cache"),
     "dataloader_pin_memory": (False, "batches are built on the device"),
     "train_sampling_strategy": ("random", "batches are built from the image cache"),
+    "ddp_backend": (None, "accelerate picks it for the device when the model is loaded"),
     "deepspeed": (None, "projection needs each weight whole in every process"),
     "fsdp": (None, "projection needs each weight whole in every process"),
     "parallelism_config": (None, "projection needs each weight whole in every process"),
@@ -258,7 +259,7 @@ def training_arguments(
     try:
         arguments = TrainingArguments(**values)
         integrations.get_reporting_integration_callbacks(arguments.report_to)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OSError) as error:
         raise UsageError(f"Bad training settings: {first_line(error)}") from error
     if hardware.dtype == torch.float32:
         arguments.mixed_precision = "no"  # whatever the launcher's environment says

@@ -109,14 +109,6 @@ class ModelState:
     def differs_by_task(self) -> bool:
         return self.is_conv or any(map(is_scaling, self.weights))
 
-    def require_fitting(self, feature_size: int, image_size: int | None) -> None:
-        """For one that was read from files, once its network is known."""
-        # With shared parts, a method scores its own way.
-        width = self.head["weight"].shape[1] if self.head and not self.shared else feature_size
-        require(width == feature_size, f"The model's head has {width} inputs, for {feature_size} features.")
-        size = self.manifest.preprocessing.size
-        require(image_size is None or size == (image_size,) * 2, f"The model's network takes no images of {size}.")
-
     def method(self) -> Method:
         method = create_method(self.manifest.method, self.manifest.method_args)
         method.load_state_dict(self.memory())

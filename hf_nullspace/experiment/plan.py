@@ -56,11 +56,11 @@ class Plan:
 
 
 def require_known_keys(keys: Iterable[str]) -> None:
-    for key in sorted(set(keys) - _types().keys()):
-        raise unknown("setting", key, _types())
+    for key in sorted(set(keys) - setting_types().keys()):
+        raise unknown("setting", key, setting_types())
 
 
-def _types() -> dict[str, Any]:
+def setting_types() -> dict[str, Any]:
     groups = (RunSettings, ModelSettings, DataSettings)
     return {key: kind for group in groups for key, kind in field_types(group).items()} | training_types()
 
@@ -74,7 +74,7 @@ def _defaults(run: RunSettings) -> dict[str, Any]:
 
 def make_plan(recipe: Recipe) -> Plan:
     """Check the cheap things first: the settings, the output folder, the model's config, and then the data."""
-    types = _types()
+    types = setting_types()
     values = coerce(recipe.values, types)
     method, base = values.get("method", DEFAULT_METHOD), values.get("model_name_or_path", DEFAULT_CHECKPOINT)
     values = coerce(with_defaults(method, base, values), types)

@@ -61,6 +61,21 @@ def scaling_state(model: nn.Module) -> dict[str, Tensor]:
     return {key: tensor for key, tensor in model.state_dict().items() if is_scaling(key)}
 
 
+def require_whole_scalings(tensors: Mapping[str, Tensor]) -> None:
+    """For those read from a file: each Q is square, with a column of its layer's basis for each row."""
+    for key, scale_KK in tensors.items():
+        layer, found, index = key.partition(f"{_MARK}scales.")
+        if found:
+            basis_IK, columns_K = (tensors.get(layer + _MARK + part) for part in ("basis", f"columns.{index}"))
+            fits = (
+                basis_IK is not None
+                and columns_K is not None
+                and (basis_IK.dim(), columns_K.dim(), scale_KK.shape) == (2, 1, columns_K.shape * 2)
+                and ((columns_K >= 0) & (columns_K < basis_IK.shape[1])).all()
+            )
+            require(fits, f"{key} does not fit its basis.")
+
+
 def shape_scalings(model: nn.Module, shapes: Mapping[str, Sequence[int]]) -> None:
     """Replace the model's scalings by frozen ones whose `state_dict` has these keys and shapes, to be loaded into."""
     layers = dict(model.named_modules())
@@ -79,6 +94,7 @@ def shape_scalings(model: nn.Module, shapes: Mapping[str, Sequence[int]]) -> Non
         elif kind == "columns":
             scaling.columns.register_buffer(index, zeros.long())
         else:
+            require(tuple(shape[:1]) in [(0,), (layer.weight[0].numel(),)], f"{key} does not fit its layer.")
             scaling.basis = zeros
 
 

@@ -67,7 +67,9 @@ def test_a_setting_that_cannot_be_right_is_refused(name, key, value, message, fo
     [
         ("adapter_model", lambda tensors: tensors.popitem(), "do not fit its config: base_model.model.vision_model"),
         ("head", lambda tensors: tensors.pop("bias"), "a `weight` and a `bias` for 2 classes"),
-        ("head", lambda tensors: tensors.update(weight=torch.zeros(2, 5)), "head has 5 inputs"),
+        ("head", lambda tensors: tensors.update(weight=torch.zeros(2, 5)), "head does not fit its network"),
+        ("head", lambda tensors: tensors.update({"x.task_scaling.scales.0_0": torch.eye(2)}), "not fit its basis"),
+        ("memory", lambda tensors: tensors.update(x=torch.zeros(10**9, 0)), "x has a size and no content"),
         ("head", lambda tensors: tensors["bias"].fill_(torch.nan), "bias is not finite"),
         ("head", lambda tensors: tensors.update({"x.task_scaling.basis": torch.zeros(1)}), "do not fit its config"),
         ("memory", lambda tensors: tensors["num_tasks"].fill_(10**12), "num_tasks does not fit"),
