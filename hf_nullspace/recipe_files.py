@@ -122,4 +122,7 @@ def _parse(source: str | bytes, what: str) -> Any:
     try:
         return load_yaml(source)
     except yaml.YAMLError as error:
-        raise UsageError(f"{what} is not valid YAML: {error}") from error
+        # Text that was copied from a web page. The parser points at a later line, where nothing looks wrong.
+        unseen = "\xa0".encode() in (source.encode(errors="replace") if isinstance(source, str) else source)
+        hint = "\nIt has no-break spaces, which YAML does not take for spaces." if unseen else ""
+        raise UsageError(f"{what} is not valid YAML: {error}{hint}") from error

@@ -77,6 +77,7 @@ def test_files_as_windows_saves_them(encoding, tmp_path):
     [
         ("seed: 1\nseed: 2", "'seed' is repeated"),
         ("seed: [1", "not valid YAML"),
+        ("seed:\xa01\nnum_tasks: 2", "no-break spaces"),
         ("- a", "key: value"),
         ("", "key: value"),
         ("extends: a.yaml", "extends itself"),

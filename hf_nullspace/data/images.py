@@ -9,7 +9,7 @@ from io import BytesIO
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, JpegImagePlugin
 
 from hf_nullspace.errors import require
 
@@ -19,7 +19,7 @@ ImageSource = str | os.PathLike[str] | Image.Image | Mapping[str, Any]
 MAX_PIXELS = 250_000_000
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
 """What Pillow raises for a missing, cut-off, foreign or absurdly large file."""
-COMMON_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF")
+COMMON_FORMATS = ("JPEG", "JPEG-WITHOUT-DPI", "PNG", "WEBP", "AVIF", "TIFF", "GIF")
 # Of Pillow's other readers, one starts Ghostscript.
 _FORMATS = (*COMMON_FORMATS, "BMP", "JPEG2000", "PPM", "TGA")
 
@@ -32,6 +32,16 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+
+class _JpegWithoutDpi(JpegImagePlugin.JpegImageFile):
+    """Pillow refuses a whole photo if the resolution in its EXIF data is empty."""
+
+    def _read_dpi_from_exif(self) -> None:
+        pass
+
+
+Image.register_open("JPEG-WITHOUT-DPI", _JpegWithoutDpi, lambda start: start.startswith(b"\xff\xd8\xff"))
 
 
 def open_rgb(source: ImageSource | None, least_side: int | None = None) -> Image.Image:
@@ -70,7 +80,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     image.load()  # first, because it turns a TIFF and drops its tag
     profile = image.info.get("icc_profile")
     # `ImageOps.exif_transpose` would copy the image, and fail on any broken tag as it writes them all back.
-    with suppress(*UNREADABLE, KeyError, TypeError):
+    with suppress(*UNREADABLE, LookupError, TypeError):
         image = image.transpose(_UPRIGHT[image.getexif()[ExifTags.Base.Orientation]])
     if image.mode.startswith(("I", "F")):
         levels = np.nan_to_num(np.asarray(image))

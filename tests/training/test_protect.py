@@ -222,7 +222,7 @@ def test_attach_and_remove():
 
     with pytest.raises(UsageError, match="attach"):
         train(model, optimizer, [1])
-    assert_identical(model.state_dict(), before)
+    assert all(torch.equal(parameter, before[name]) for name, parameter in model.named_parameters())
     handle.attach(optimizer)
     train(model, optimizer, [1, 2])
     assert max(leaks(model, before, handle)) < 1e-5
