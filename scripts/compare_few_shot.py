@@ -65,18 +65,16 @@ def compare(sequence: str, options: argparse.Namespace) -> list[float]:
     """Each contender's mean accuracy."""
     test = concatenate_datasets([task["test"] for task in load_tasks(sequence, options.cifar100, 0)])
     images, labels = test[find_image_column(test.features)][:], torch.tensor(test[find_label_column(test.features)][:])
-    untrained = None  # the test embeddings of a model whose adapters did not train, which many runs share
+    untrained: dict[int, torch.Tensor] = {}  # by their width, the test features of any model that did not train
 
     def accuracy(contender: str, seed: int) -> float:
-        nonlocal untrained
         settings = {**CONTENDERS[contender], "seed": seed, "disable_tqdm": True}
         classifier = ContinualClassifier.from_base(options.model_name_or_path, **settings)
         steps = sum(classifier.learn(task, assess=False).steps for task in load_tasks(sequence, options.cifar100, seed))
-        z_ND = None if steps else untrained
-        if z_ND is None:
-            z_ND = classifier.scorer.features(decode_fitted(images, classifier.manifest.preprocessing)[0])
-            untrained = untrained if steps else z_ND
-        result = 100 * float((classifier.scorer.scores(z_ND).argmax(1) == labels).double().mean())
+        scorer, known = classifier.scorer, {} if steps else untrained
+        if scorer.feature_size not in known:
+            known[scorer.feature_size] = scorer.features(decode_fitted(images, classifier.manifest.preprocessing)[0])
+        result = 100 * float((scorer.scores(known[scorer.feature_size]).argmax(1) == labels).double().mean())
         print(json.dumps([sequence, contender, seed, result]), file=sys.stderr, flush=True)
         return result
 

@@ -6,8 +6,11 @@ import random
 import shutil
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
+
+from tqdm import tqdm
 
 import hf_nullspace.classifier.learning
 import hf_nullspace.experiment.run  # noqa: F401
@@ -82,4 +85,5 @@ def learn(folder, count, words):
 
 
 if __name__ == "__main__":
+    tqdm.set_lock(threading.RLock())  # its own is shared among forks, and a killed one would hold it for ever
     {"train": train, "learn": learn}[sys.argv[3]](Path(sys.argv[1]), int(sys.argv[2]), sys.argv[4:])
