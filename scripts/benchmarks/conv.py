@@ -1,15 +1,14 @@
-"""Time an AlexNet epoch of task 5 under GPCNS, beside the way of the authors' code, in one run.
+"""An AlexNet epoch of task 5 under GPCNS, beside the way of the authors' code, in one run.
 
 Both have the same 4,750 training and 250 validation images, and the same projectors, from four tasks of one epoch.
 The authors' way is float32 with torch's own layers. It computes all ten heads, copies each batch from the host,
 multiplies each gradient by a dense P, and passes over the training set after each epoch, to print its accuracy.
 """
 
-import argparse
-import json
 import statistics
+from argparse import Namespace
+from collections.abc import Iterator
 from itertools import pairwise
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -17,11 +16,9 @@ from datasets import Dataset
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
-from hf_nullspace import ContinualClassifier, split_tasks
+from benchmarks.common import Row, load_tasks, now
+from hf_nullspace import ContinualClassifier
 from hf_nullspace.data.cache import decode
-from hf_nullspace.data.sources import load_source
-from hf_nullspace.experiment.results import environment
-from hf_nullspace.reporting.tables import format_table
 
 BATCH, TIMED_TASK = 64, 4
 
@@ -33,9 +30,7 @@ class EpochClock(TrainerCallback):
         self.times: list[float] = []
 
     def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        self.times.append(perf_counter())
+        self.times.append(now())
 
     def seconds(self) -> float:
         """The median, less the first epoch, which warms up."""
@@ -54,7 +49,7 @@ def plain_alexnet() -> nn.Sequential:
     return nn.Sequential(*layers)
 
 
-def time_authors_way(classifier: ContinualClassifier, task: Dataset, label_column: str, epochs: int) -> float:
+def time_authors_way(classifier: ContinualClassifier, task: Dataset, epochs: int) -> float:
     device, preprocessing, method = (
         classifier.encoder.device,
         classifier.manifest.preprocessing,
@@ -68,11 +63,7 @@ def time_authors_way(classifier: ContinualClassifier, task: Dataset, label_colum
     weights = [layer.weight for layer in trunk if isinstance(layer, nn.Conv2d | nn.Linear)]
     dense = [P(torch.eye(w[0].numel(), dtype=torch.float64)).to(w) for P, w in zip(operators, weights, strict=True)]
     optimizer = torch.optim.SGD([*trunk.parameters(), *heads[TIMED_TASK].parameters()], lr=0.05)
-    (image_column,) = set(task.column_names) - {label_column}
-    images, labels = (
-        preprocessing(decode(task[image_column][:], preprocessing)),
-        torch.tensor(task[label_column][:]) % 10,
-    )
+    images, labels = preprocessing(decode(task["image"][:], preprocessing)), torch.tensor(task["label"][:]) % 10
     held, trained = torch.randperm(len(labels)).tensor_split([len(labels) // 20])
 
     def loss(rows: Tensor) -> Tensor:
@@ -99,37 +90,12 @@ def time_authors_way(classifier: ContinualClassifier, task: Dataset, label_colum
     return clock.seconds()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--dataset_name", default="uoft-cs/cifar100")
-    parser.add_argument("--label_column", default="fine_label")
-    parser.add_argument("--max_train_per_class", type=int)
-    parser.add_argument("--epochs", type=int, default=3, help="timed epochs, after a warm-up")
-    parser.add_argument("--json", action="store_true")
-    options = parser.parse_args()
-
-    limits = {"label_column": options.label_column, "max_train_per_class": options.max_train_per_class}
-    tasks = [task["train"] for task in split_tasks(load_source(options.dataset_name), 10, **limits)]
+def conv(options: Namespace) -> Iterator[Row]:
+    tasks = load_tasks(options, TIMED_TASK + 1, 10, options.task_images)
     settings = {"learning_rate": 0.05, "num_train_epochs": 1, "disable_tqdm": True}
     classifier = ContinualClassifier.from_base("alexnet", "gpcns", {"epsilon_step": 0.003}, None, **settings)
     for task in tasks[:TIMED_TASK]:
         classifier.learn(task, assess=False)
-    seconds = {"authors": time_authors_way(classifier, tasks[TIMED_TASK], options.label_column, options.epochs)}
-    clock = EpochClock()
-    classifier.learn(tasks[TIMED_TASK], num_train_epochs=options.epochs + 2, callbacks=[clock], assess=False)
-    seconds["hf_nullspace"] = clock.seconds()
-
-    machine = environment(classifier.encoder.device)
-    rows: list[Any] = [
-        ["An epoch", "Seconds", "x authors"],
-        *([name, s, seconds["authors"] / s] for name, s in seconds.items()),
-    ]
-    print(
-        json.dumps({"seconds": seconds, "environment": machine})
-        if options.json
-        else f"{format_table(rows)}\n\n{machine}"
-    )
-
-
-if __name__ == "__main__":
-    main()
+    authors, clock = time_authors_way(classifier, tasks[TIMED_TASK], options.rounds), EpochClock()
+    classifier.learn(tasks[TIMED_TASK], num_train_epochs=options.rounds + 2, callbacks=[clock], assess=False)
+    yield Row("An AlexNet epoch of task 5 under `gpcns`", "s", clock.seconds(), "the authors' way", authors)
