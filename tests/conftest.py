@@ -15,6 +15,11 @@ from hf_nullspace.cli import main
 from tests.support import FAMILIES, VISION_ONLY, colour_tasks, colours, photo_folder, save_tiny_checkpoint
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files first, so that no process is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_pretrained.py", "test_methods.py", "test_scripts.py"))
+
+
 def pytest_sessionfinish():
     shutil.rmtree(os.environ["HF_ASSETS_CACHE"])
 

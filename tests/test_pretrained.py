@@ -37,7 +37,10 @@ def test_dmnsp_learns_digits(tmp_path):
         "method": "dmnsp",
         "class_order": [3, 8, 5, 9],
         "num_tasks": 2,
+        "max_train_per_class": 8,
         "max_eval_per_class": 10,
+        "per_device_train_batch_size": 4,
+        "residual_samples": 0,
         "output_dir": str(tmp_path),
     }
     results = run(load_recipe("quickstart", small))

@@ -12,7 +12,7 @@ from hf_nullspace.models.conv_layers import Dropout, EarlyProjectedLinear, TaskN
 Layers = dict[str, nn.Module]
 
 
-def _alexnet(num_tasks: int) -> Layers:
+def _alexnet(num_tasks: int, width: int = 2048) -> Layers:
     layers: Layers = {}
     for n, (inputs, outputs, kernel, dropout) in enumerate([(3, 64, 4, 0.2), (64, 128, 3, 0.2), (128, 256, 2, 0.5)], 1):
         layers[f"conv{n}"] = nn.Conv2d(inputs, outputs, kernel, bias=False)
@@ -20,9 +20,9 @@ def _alexnet(num_tasks: int) -> Layers:
         # ReLU commutes with the other two, and after them has a quarter of the work.
         layers[f"after{n}"] = nn.Sequential(Dropout(dropout), nn.MaxPool2d(2), nn.ReLU())
     layers["flatten"] = nn.Flatten()
-    for n, inputs in enumerate([1024, 2048], 1):
-        layers[f"fc{n}"] = EarlyProjectedLinear(inputs, 2048)
-        layers[f"norm{n + 3}"] = TaskNorm(2048, num_tasks)
+    for n, inputs in enumerate([1024, width], 1):
+        layers[f"fc{n}"] = EarlyProjectedLinear(inputs, width)
+        layers[f"norm{n + 3}"] = TaskNorm(width, num_tasks)
         layers[f"after{n + 3}"] = nn.Sequential(nn.ReLU(), Dropout(0.5))
     return layers
 

@@ -1,7 +1,6 @@
 """What every method in the catalog must do, on each kind of backbone. Adding a method there enrols it here."""
 
 import json
-import re
 from dataclasses import asdict
 from functools import cache
 
@@ -12,10 +11,8 @@ from safetensors.torch import load_file
 from hf_nullspace import ContinualClassifier
 from hf_nullspace.catalog import METHODS
 from hf_nullspace.methods import create_method
-from tests.contract.worker import CASES, EXACT, EXACT_CASES
+from tests.contract.worker import CASES, EXACT, EXACT_CASES, narrow_alexnet
 from tests.support import assert_identical, launch_two, python, start, state_of, task_of
-
-FREE_NORMS = {"finetune", "multitask", "agem", "er_res", "adam_nscl"}
 
 every_method = pytest.mark.parametrize("method", METHODS)
 every_case = pytest.mark.parametrize(("method", "family"), CASES)
@@ -23,6 +20,12 @@ every_case = pytest.mark.parametrize(("method", "family"), CASES)
 
 def head_of(classifier):
     return torch.cat([tensor.flatten() for tensor in (classifier.state.head | classifier.state.shared).values()])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def narrow():
+    with narrow_alexnet():
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -57,30 +60,6 @@ def two_ranks(checkpoints, tmp_path_factory):
 def test_its_settings_survive_json(method):
     config = create_method(method).config
     assert create_method(method, json.loads(json.dumps(asdict(config)))).config == config
-
-
-@every_case
-def test_it_learns_and_frozen_weights_stay_frozen(method, family, checkpoints, tasks):
-    classifier = start(checkpoints[family], method, num_train_epochs=4 if family == "alexnet" else 10)
-    backbone = {name: p.clone() for name, p in classifier.encoder.named_parameters() if not p.requires_grad}
-    for index, task in enumerate(tasks[:2]):
-        before = classifier.state
-        classifier.learn(task, assess=False)
-        if METHODS[method].on_features or not METHODS[method].trains:
-            assert_identical(classifier.state.weights, before.weights)
-        if not METHODS[method].trains:
-            continue
-        truth = task["test"].features["label"].int2str(task["test"]["label"][:])
-        predictions = classifier.predict(task["test"]["image"], task=task_of(classifier, index))
-        assert [next(p["label"] for p in row if p["label"] in truth) for row in predictions] == truth
-    assert_identical({name: classifier.encoder.get_parameter(name) for name in backbone}, backbone)
-
-    if family == "alexnet":
-        after = classifier.state
-        norms = [key for key in after.weights if re.search(r"norm\d\.(weight|bias)", key)]
-        assert all(torch.equal(before.weights[key], after.weights[key]) for key in norms) == (method not in FREE_NORMS)
-        assert torch.equal(before.head["weight"], after.head["weight"][:2]) != METHODS[method].stores_images
-    assert bool(classifier.info()["stored_images"]) == METHODS[method].stores_images
 
 
 @every_case

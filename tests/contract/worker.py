@@ -3,7 +3,10 @@
 import json
 import sys
 import zlib
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from accelerate import Accelerator
@@ -11,6 +14,7 @@ from safetensors.torch import save_file
 
 from hf_nullspace import ContinualClassifier, protect
 from hf_nullspace.catalog import CONV, METHODS, PRETRAINED
+from hf_nullspace.models.conv_trunks import ARCHITECTURES
 from hf_nullspace.runtime.distributed import rank, shut_down, world_size
 from tests.support import FAMILIES, VISION_ONLY, colour_tasks, start, state_of
 
@@ -24,6 +28,12 @@ ADAPTER_CASES = [case for case in CASES if case[1] != "alexnet"]
 # Batch statistics, attention over the batch and random draws all depend on how a batch is shared out.
 EXACT_CASES = [case for case in ADAPTER_CASES if not METHODS[case[0]].on_features and "moe" not in case[0]]
 EXACT = {"bf16": False, "adapter_dropout": 0, "min_crop_area": 1, "learning_rate": 1e-3}
+
+
+def narrow_alexnet():
+    """Decomposing layers of the real width would take most of the time."""
+    real = ARCHITECTURES["alexnet"]
+    return patch.dict(ARCHITECTURES, alexnet=replace(real, layers=partial(real.layers, width=256), width=256))
 
 
 def one_task(folder, checkpoints, task):
@@ -73,5 +83,6 @@ def plain_loop():
 
 if __name__ == "__main__":
     job, folder, checkpoints, *rest = sys.argv[1:]
-    {"one_task": one_task, "all_tasks": all_tasks}[job](Path(folder), json.loads(checkpoints), *rest)
+    with narrow_alexnet():
+        {"one_task": one_task, "all_tasks": all_tasks}[job](Path(folder), json.loads(checkpoints), *rest)
     shut_down()
