@@ -1,4 +1,4 @@
-description: SigLIP learns handwritten digits, two at a time, in under a minute on a CPU
+description: SigLIP learns handwritten digits, two at a time, on any CPU
 model_name_or_path: google/siglip-base-patch16-224
 model_revision: 7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed
 dataset_name: digits

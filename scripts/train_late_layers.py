@@ -1,11 +1,12 @@
 """`hf-nullspace train`, for trying many settings on a CPU with a recipe that adapts only late layers.
 
 The frozen layers below the first adapter run once for each image and prompt, in all runs together. Their outputs go
-into the feature cache, at 0.6 MB an image on ViT-B/16. The recipe must not crop, or no image would come twice.
+into the feature cache, at about 1 MB an image on ViT-B/16. The recipe must not crop, or no image would come twice.
 """
 
 import sys
 from functools import partial
+from itertools import pairwise
 from typing import Any
 from unittest.mock import patch
 
@@ -16,8 +17,10 @@ from hf_nullspace.cli import main
 from hf_nullspace.data.feature_cache import FeatureCache
 from hf_nullspace.errors import require
 from hf_nullspace.models.checkpoint import fingerprint
-from hf_nullspace.models.encoder import Encoder
+from hf_nullspace.models.encoder import Encoder, layer_at
 from hf_nullspace.models.speedups import transformer_layers
+
+HEAD_DEPTH = 0.75
 
 
 @torch.no_grad()
@@ -38,12 +41,21 @@ class CachingEncoder(Encoder):
         super().__init__(checkpoint, model, *args)
         first = min(self.config.layers or [0])
         require(first and checkpoint.model_type == "siglip", "This script needs SigLIP, and adapter_layers without 0.")
-        cache = FeatureCache({"weights": weights, "layers": first, "arithmetic": f"{self.device.type} {self.dtype}"})
-        for tower in (self.vision_tower, self.base.text_model):
-            layers: list[Any] = transformer_layers(tower)[:first]
-            layers[0].forward = partial(through, cache, [layer.forward for layer in layers])
-            for layer in layers[1:]:
-                layer.forward = lambda hidden_BTD, *args, **kwargs: hidden_BTD
+        # The default head reads the input of one layer, so a cached stretch has to end there.
+        self.first, self.cut = first, min(first, layer_at(HEAD_DEPTH, self.vision_tower.config))
+        arithmetic = f"{self.device.type} {self.dtype}"
+        for start, stop in pairwise(sorted({0, self.cut, first})):
+            cache = FeatureCache({"weights": weights, "layers": [start, stop], "arithmetic": arithmetic})
+            for tower in (self.vision_tower, self.base.text_model):
+                layers: list[Any] = transformer_layers(tower)[start:stop]
+                layers[0].forward = partial(through, cache, [layer.forward for layer in layers])
+                for layer in layers[1:]:
+                    layer.forward = lambda hidden_BTD, *args, **kwargs: hidden_BTD
+
+    def wide_features(self, pixel_values: Tensor, depth: float) -> Tensor:
+        layer = layer_at(depth, self.vision_tower.config)
+        require(layer == self.cut or layer >= self.first, "This head_depth lies within the cached layers.")
+        return super().wide_features(pixel_values, depth)
 
 
 if __name__ == "__main__":

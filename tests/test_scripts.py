@@ -1,8 +1,11 @@
 import json
 
+import torch
+from safetensors.torch import load_file
+
 from hf_nullspace.experiment.run import run
 from hf_nullspace.recipe_files import load_recipe
-from tests.support import CIFAR100, needs_cifar, python
+from tests.support import CIFAR100, flags, needs_cifar, python
 
 
 @needs_cifar
@@ -15,11 +18,24 @@ def test_the_projection_acts_on_real_images(checkpoints):
     assert all(row["norm"] > 0.01 for row in table.values())
 
 
-def test_the_benchmark_measures_all_three(clip):
-    options = ["--model_name_or_path", clip, "--rounds", 1, "--steps", 1, "--json"]
-    rounds = json.loads(python("scripts/benchmark.py", *options).stdout)["rounds"]
-    assert list(rounds) == ["float32", "stock_bf16", "hf_nullspace"]
-    assert all(measurement["train"] > 0 and measurement["eval"] > 0 for (measurement,) in rounds.values())
+@needs_cifar
+def test_the_benchmark_gives_each_row_a_baseline(clip):
+    sizes = {"rounds": 1, "steps": 1, "batch_size": 4, "task_images": 40}
+    options = flags(sizes | {"model_name_or_path": clip, "dataset_name": CIFAR100})
+    # The other parts start dozens of processes, or train every conv method.
+    parts = ["steps", "adapter_methods", "between_tasks", "conv"]
+    rows = json.loads(python("scripts/benchmark.py", *options, "--json", "--parts", *parts).stdout)["rows"]
+    assert {row["baseline"] for row in rows} >= {"stock PEFT", "`pipeline`", "`finetune`", "the authors' way"}
+    assert all(row["value"] > 0 and row["baseline_value"] > 0 for row in rows)
+
+
+def test_caching_the_frozen_layers_changes_no_result(checkpoints, tmp_path):
+    settings = {"model_name_or_path": checkpoints["siglip"], "method": "dmnsp", "adapter_layers": [1], "bf16": False}
+    settings |= {"min_crop_area": 1, "max_classes": 4, "num_tasks": 2, "optim": "sgd", "learning_rate": 0.1}
+    run(load_recipe("quickstart", settings | {"output_dir": str(tmp_path / "plain")}))
+    python("scripts/train_late_layers.py", *flags(settings), "--output_dir", tmp_path / "cached")
+    plain, cached = (load_file(tmp_path / name / "model/adapter_model.safetensors") for name in ("plain", "cached"))
+    torch.testing.assert_close(cached, plain)
 
 
 def test_the_few_shot_comparison_has_all_contenders(clip):
@@ -27,13 +43,6 @@ def test_the_few_shot_comparison_has_all_contenders(clip):
     heading, row = python("scripts/compare_few_shot.py", *options).stdout.splitlines()
     zero_shot, frozen, _, default = map(float, row.split()[1:])
     assert heading.endswith("soft_nullspace") and default == frozen > zero_shot + 20
-
-
-@needs_cifar
-def test_the_conv_benchmark_measures_both_ways():
-    options = ["--dataset_name", CIFAR100, "--max_train_per_class", 5, "--epochs", 1, "--json"]
-    seconds = json.loads(python("scripts/benchmark_conv.py", *options).stdout)["seconds"]
-    assert list(seconds) == ["authors", "hf_nullspace"] and min(seconds.values()) > 0
 
 
 def test_the_frozen_benchmark_extrapolates_from_a_run(clip, tmp_path):

@@ -1,8 +1,8 @@
 # A class-incremental protocol that two CPU cores can run: six groups of five CIFAR-100 classes that look alike,
-# dealt out over three tasks, with adapters in SigLIP's last three layers. It is this package's own.
+# dealt out over three tasks, with adapters in SigLIP's last two layers. It is this package's own.
 extends: ../_cifar100_data.yaml
 model_name_or_path: google/siglip-base-patch16-224
-adapter_layers: [9, 10, 11]
+adapter_layers: [10, 11]
 min_crop_area: 1
 per_device_train_batch_size: 16
 num_tasks: 3
