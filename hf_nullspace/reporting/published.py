@@ -1,5 +1,6 @@
 """The papers' figures, and whether a run follows the protocol behind one."""
 
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,12 +22,17 @@ class Published(NamedTuple):
 
 def published(run: Run) -> Published | None:
     """The figure of the shipped recipe, with the paper's changes to it, whose every deciding setting the run has."""
-    for table in _tables():
+    for table in paper_tables():
         for method, changes, *figures in table["rows"]:
             name, changes = f"{table['benchmark']}/{method}", table.get("settings", {}) | changes
             if method == run.method and _follows(run, _recipe(name) | changes):
                 return Published(dict(zip(table["metrics"], figures, strict=False)), table.get("note"))
     return None
+
+
+def run_following(runs: Mapping[str, Run], recipe: str, changes: dict[str, Any]) -> str | None:
+    """The name of the first run that has every deciding setting of a shipped recipe with these changes."""
+    return next((name for name, run in runs.items() if _follows(run, _recipe(recipe) | changes)), None)
 
 
 def _follows(run: Run, recipe: dict[str, Any]) -> bool:
@@ -48,7 +54,7 @@ def _batch(settings: dict[str, Any]) -> int:
 
 
 @cache
-def _tables() -> list[dict[str, Any]]:
+def paper_tables() -> list[dict[str, Any]]:
     return load_yaml(Path(__file__).with_suffix(".yaml").read_bytes())
 
 

@@ -7,7 +7,7 @@ from hf_nullspace.experiment.plan import _defaults
 from hf_nullspace.experiment.sweep import expand
 from hf_nullspace.methods import create_method
 from hf_nullspace.recipe_files import RunSettings, load_recipe, shipped_recipes
-from hf_nullspace.reporting.published import _tables, published
+from hf_nullspace.reporting.published import paper_tables, published
 from hf_nullspace.reporting.runs import Run
 
 
@@ -66,4 +66,4 @@ def test_the_shipped_sweeps_reach_every_published_figure():
         for job in jobs
         if (figure := published(full_run(job.values())))
     }
-    assert reached == {(table["benchmark"], *row[2:]) for table in _tables() for row in table["rows"]}
+    assert reached == {(table["benchmark"], *row[2:]) for table in paper_tables() for row in table["rows"]}
