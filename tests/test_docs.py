@@ -1,17 +1,20 @@
 """The manual's examples run, on a tiny checkpoint and small data in place of those that they name."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 
+from hf_nullspace import methods
+from hf_nullspace.catalog import METHODS, MethodInfo
 from hf_nullspace.cli import main
 from hf_nullspace.experiment.sweep import expand
 from hf_nullspace.recipe_files import load_recipe
 from tests.stand_in_hub import StandInHub
-from tests.support import ROOT, SIGLIP, photo_folder, python
+from tests.support import ROOT, SIGLIP, photo_folder, python, start
 
 
 def blocks(page, language):
@@ -63,7 +66,7 @@ def test_the_sweep_examples(tmp_path, capsys):
 
 
 def test_every_link_leads_to_a_page_and_a_heading():
-    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md"), *(ROOT / "model_cards").rglob("*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
@@ -77,3 +80,28 @@ def test_the_recipe_example(tmp_path):
     (tmp_path / "a.yaml").write_text(*blocks("docs/settings.md", "yaml"))
     values = load_recipe(str(tmp_path / "a.yaml")).values
     assert (values["learning_rate"], values["method_args"]["zeta"], values["label_column"]) == (5e-4, 10, "fine_label")
+
+
+def test_the_contributors_method_blocks_what_it_says(clip, tasks, tmp_path, monkeypatch):
+    source, entry = blocks("CONTRIBUTING.md", "python")
+    (tmp_path / "top_k.py").write_text(source)
+    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])
+    monkeypatch.setitem(METHODS, "top_k", eval(entry, {"MethodInfo": MethodInfo}))
+    for base in (clip, "lenet"):
+        classifier = start(base, "top_k")
+        classifier.learn(tasks[0])
+        classifier.save_pretrained(tmp_path / Path(base).name)
+        method = classifier.state.method()
+        method.before_task(classifier.encoder)
+        before = {name: layer.weight.detach().clone() for name, layer in method.layers.items()}
+        classifier.learn(tasks[1])
+        assert before
+        for name, weight in before.items():
+            change, basis = (method.layers[name].weight - weight).flatten(1).double(), method.memory[f"{name}/basis"]
+            assert basis.shape[1] == 2 and (change @ basis).norm() < 1e-3 * change.norm()
+
+
+def test_the_tables_and_cards_are_those_of_the_committed_results():
+    written = dict(runpy.run_path(ROOT / "scripts/write_results.py")["texts"]())
+    assert ROOT / "model_cards/cifar100_superclass/gpcns/README.md" in written
+    assert [path for path, text in written.items() if path.read_text() != text] == []
