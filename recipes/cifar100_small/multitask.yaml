@@ -1,3 +1,3 @@
-description: The upper bound on 30 look-alike CIFAR-100 classes, sized for a CPU
+description: All of 30 look-alike CIFAR-100 classes at once, sized for a CPU
 extends: _benchmark.yaml
 method: multitask
