@@ -13,6 +13,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from hf_nullspace.catalog import DEFAULT_CHECKPOINT, DEFAULT_METHOD, with_defaults
 from hf_nullspace.cli import main
 from hf_nullspace.data.feature_cache import FeatureCache
 from hf_nullspace.errors import require
@@ -20,7 +21,7 @@ from hf_nullspace.models.checkpoint import fingerprint
 from hf_nullspace.models.encoder import Encoder, layer_at
 from hf_nullspace.models.speedups import transformer_layers
 
-HEAD_DEPTH = 0.75
+HEAD_DEPTH = with_defaults(DEFAULT_METHOD, DEFAULT_CHECKPOINT, {})["head_depth"]
 
 
 @torch.no_grad()
