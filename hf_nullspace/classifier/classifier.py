@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from PIL import Image
 from tqdm.auto import tqdm
 
 from hf_nullspace.catalog import DEFAULT_CHECKPOINT, DEFAULT_METHOD, method_info, with_defaults
@@ -26,7 +25,7 @@ from hf_nullspace.classifier.settings import (
 from hf_nullspace.classifier.state import Manifest, ModelState, Result
 from hf_nullspace.classifier.storage import is_folder, open_model, write_model
 from hf_nullspace.data.cache import chunks, decode_fitted, unreadable_message
-from hf_nullspace.data.images import ImageSource, describe
+from hf_nullspace.data.images import ImageSource, describe, each_image
 from hf_nullspace.data.preprocessing import Preprocessing
 from hf_nullspace.errors import UsageError, require
 from hf_nullspace.methods import create_method
@@ -42,7 +41,8 @@ from hf_nullspace.settings import coerce, field_types, take
 if TYPE_CHECKING:
     from transformers import TrainerCallback
 
-    from hf_nullspace.classifier.task_data import Data, TaskData
+    from hf_nullspace.classifier.task_data import TaskData
+    from hf_nullspace.data.sources import Data
 
 Prediction = list[dict[str, Any]]
 
@@ -207,8 +207,6 @@ class ContinualClassifier:
         data: "Data | TaskData",
         *,
         eval_data: "Data | None" = None,
-        image_column: str | None = None,
-        label_column: str | None = None,
         callbacks: Sequence["TrainerCallback"] = (),
         assess: bool = True,
         heads: Sequence[int] | None = None,
@@ -222,26 +220,30 @@ class ContinualClassifier:
             eval_data: Other labelled images, on which the effect on old classes is measured.
             assess: False spares a method that holds no images out one more pass for the report's accuracy.
             heads: For `multitask` on a conv net, the numbers of classes of several tasks that the data holds in order.
-            settings: Training settings for this task only.
+            settings: Training settings for this task only, and how to read the data, such as `label_column`.
         """
         from hf_nullspace.classifier.learning import learn_task
         from hf_nullspace.classifier.task_data import TaskData
+        from hf_nullspace.data.reading import Reading
 
+        reading = take(Reading, settings)
         fixed = [key for key in settings if key in (*Hardware.KEYS, *field_types(ModelSettings))]
         require(not fixed, f"{', '.join(fixed)} cannot change between tasks. Pass it when you load the classifier.")
         settings = self.settings | check_training(settings)
-        task = TaskData.read(data, image_column, label_column)
-        test = None if eval_data is None else TaskData.read(eval_data, image_column, label_column, test=True)
+        task = TaskData.read(data, reading)
+        test = None if eval_data is None else task.read_evaluation_data(eval_data, reading)
 
         start, old = self.state, set(self.classes)
         before = self._pairs(test, old) if test else []
         try:
             state, report = learn_task(self.scorer, task, settings, callbacks, assess, heads)
             self._set(state)
+            report = replace(report, data=[*task.found, *(test.found if test else ())])
             if test:
                 after = self._pairs(test)
                 result = tally(after, self.tasks)
-                self.state = state.with_result(Result(test.name, result["accuracy"], len(after)))
+                if test.held_out:
+                    self.state = state.with_result(Result(test.name, result["accuracy"], len(after)))
                 if before:
                     old_ones = {"before": before, "after": [pair for pair in after if pair[0] in old]}
                     measured = {when: tally(pairs, [])["accuracy"] for when, pairs in old_ones.items()}
@@ -256,14 +258,14 @@ class ContinualClassifier:
     def predict(
         self, images: Iterable[ImageSource] | ImageSource, top_k: int = 5, task: int | None = None
     ) -> list[Prediction]:
-        """For each image, a path or a PIL image, its `top_k` classes, best first. Scores over all classes sum to 1.
+        """For each image, its `top_k` classes, best first. Scores over all classes sum to 1.
 
         Args:
+            images: Paths, PIL images, open files, arrays or tensors; one, or several.
             task: For a conv net, the images' task, as an index into `tasks`. Only its classes are candidates.
         """
-        sources = [images] if isinstance(images, str | os.PathLike | Image.Image | Mapping) else images
         predictions, faults = [], []
-        for index, (source, answer) in enumerate(self.predict_each(sources, top_k, task)):
+        for index, (source, answer) in enumerate(self.predict_each(images, top_k, task)):
             if isinstance(answer, str):
                 faults.append(f"{describe(source, index)}: {answer}")
             else:
@@ -272,13 +274,13 @@ class ContinualClassifier:
         return predictions
 
     def predict_each(
-        self, images: Iterable[ImageSource], top_k: int = 5, task: int | None = None
+        self, images: Iterable[ImageSource] | ImageSource, top_k: int = 5, task: int | None = None
     ) -> Iterator[tuple[ImageSource, Prediction | str]]:
         """`predict` in constant memory. It yields each image with its classes, or with why it cannot be read."""
         require(self.classes, "The classifier has no classes yet. Call learn first.")
         require(top_k >= 1, f"top_k={top_k} must be at least 1.")
         classes, scorer, top_k = self.classes, self.scorer, min(top_k, self._candidates(task))
-        for chunk in chunks(images):
+        for chunk in chunks(each_image(images)):
             pixels, faults = decode_fitted(chunk, self.manifest.preprocessing)
             tasks = None if task is None else torch.full((len(chunk),), task)
             scores, ids = scorer.logits(pixels, tasks).double().softmax(-1).topk(top_k)
@@ -289,7 +291,7 @@ class ContinualClassifier:
                 )
 
     def evaluate(
-        self, data: "Data", image_column: str | None = None, label_column: str | None = None
+        self, data: "Data", image_column: str | None = None, label_column: str | None = None, **reading: Any
     ) -> dict[str, Any]:
         """The accuracy overall, per class and per task, in per cent. Images of unknown classes count as wrong.
 
@@ -297,8 +299,10 @@ class ContinualClassifier:
             data: As for `learn`, but of several splits the test split is used.
         """
         from hf_nullspace.classifier.task_data import TaskData
+        from hf_nullspace.data.reading import Reading
 
-        return tally(self._pairs(TaskData.read(data, image_column, label_column, test=True)), self.tasks)
+        test = TaskData.read(data, Reading(image_column, label_column, **reading), test=True)
+        return tally(self._pairs(test), self.tasks) | {"data": list(test.found)}
 
     def _pairs(self, test: "TaskData", among: Container[str] | None = None) -> list[tuple[str, str]]:
         """The true and the predicted class of each image, or of those of some classes. A conv net is told the task."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from hf_nullspace.reporting.summaries import learn_summary
@@ -32,6 +32,8 @@ class TaskReport:
     """The method's own account, such as the size of its bases."""
     evaluation: dict[str, Any] | None = None
     """What `evaluate` gives for the task's `eval_data`."""
+    data: list[str] = field(default_factory=list)
+    """What the reader found: layout, splits, classes, images and skipped files."""
 
     def __str__(self) -> str:
         return learn_summary(asdict(self))

@@ -4,23 +4,21 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
-from datasets import Dataset
 from torch import Tensor
 
 from hf_nullspace.data.columns import find_image_column, find_label_column, image_sources, read_labels
 from hf_nullspace.data.feature_cache import image_content
-from hf_nullspace.data.folders import TEST_SPLITS
 from hf_nullspace.data.images import ImageSource
 from hf_nullspace.data.names import class_key
-from hf_nullspace.data.sources import load_source, public_name
-from hf_nullspace.errors import require
-
-Data: TypeAlias = str | os.PathLike[str] | Dataset | Mapping[str, Dataset]
+from hf_nullspace.data.reading import Reading, Unlabelled
+from hf_nullspace.data.sources import Data, Source, load_source, public_name
+from hf_nullspace.data.split_names import splits_for
+from hf_nullspace.errors import UsageError, require
 
 
 @dataclass(frozen=True)
@@ -31,27 +29,44 @@ class TaskData:
     """Each image's index into `classes`."""
     classes: list[str]
     """The classes that have images, in the order of their ids."""
+    found: Sequence[str] = ()
+    """What the reader says of the layout, for the report. It names the user's files, so no model may keep it."""
+    held_out: bool = True
+    """False for training images, whose accuracy is no result."""
 
     @classmethod
-    def read(
-        cls, data: "Data | TaskData", image_column: str | None, label_column: str | None, test: bool = False
-    ) -> "TaskData":
+    def read(cls, data: "Data | TaskData", reading: Reading, test: bool = False) -> "TaskData":
         """Of several splits, take `train`, or with `test` the test split if there is one."""
         if isinstance(data, TaskData):
             return data
-        name = "a dataset"
-        if isinstance(data, str | os.PathLike):
-            name, data = public_name(data), load_source(data)
-        if isinstance(data, Mapping):
-            usable = [split for split in (*(TEST_SPLITS if test else ()), "train") if split in data]
-            require(usable, f"The dataset has no 'train' split, only {list(data)}. Pass one split of it.")
-            data = data[usable[0]]
-        require(isinstance(data, Dataset), f"Expected a folder or a datasets.Dataset, not {type(data).__name__}.")
-        require(len(data), "The dataset has no rows.")
-        images = image_sources(data, find_image_column(data.features, image_column))
-        names, ids = read_labels({"train": data}, find_label_column(data.features, label_column))
-        present, labels = np.unique(ids["train"], return_inverse=True)
-        return cls(name, images, torch.from_numpy(labels), [names[class_id] for class_id in present])
+        source = load_source(data, reading=reading)
+        split = _choose_split(source, test)
+        rows = source.labelled(split, reading.label_column)
+        images = image_sources(rows, find_image_column(rows.features, reading.image_column))
+        names, ids = read_labels({split: rows}, find_label_column(rows.features, reading.label_column))
+        present, labels = np.unique(ids[split], return_inverse=True)
+        name = public_name(data) if isinstance(data, str | os.PathLike) else "a dataset"
+        held_out = not (source.layout.has_splits and splits_for(source, "train").count(split))
+        return cls(name, images, torch.from_numpy(labels), [names[i] for i in present], source.summary(), held_out)
+
+    def read_evaluation_data(self, data: Data, reading: Reading) -> "TaskData":
+        """Test images for this task: without any that it trains on, unless that leaves none."""
+        return self.read(data, replace(reading, split=None), test=True)._apart_from(self)
+
+    def _apart_from(self, task: "TaskData") -> "TaskData":
+        learned = {hashlib.sha256(image_content(source)).digest() for source in task.images}
+        rows = [
+            i for i, image in enumerate(self.images) if hashlib.sha256(image_content(image)).digest() not in learned
+        ]
+        test, found = self, list(self.found)
+        if 0 < len(rows) < len(self.labels):
+            found.append(f"Images that are also in the training data, left out: {len(self.labels) - len(rows):,}.")
+            present, labels = self.labels[rows].unique(return_inverse=True)
+            classes = [self.classes[index] for index in present.tolist()]
+            test = replace(self, images=[self.images[row] for row in rows], labels=labels, classes=classes)
+        if not (held_out := self.held_out and bool(rows)):
+            found.append("These are training images, so their accuracy is not recorded as a result.")
+        return replace(test, found=[f"Evaluation data: {line}" for line in found], held_out=held_out)
 
     def digest(self, settings: Mapping[str, Any]) -> str:
         """The same for the same images, classes and settings, wherever the files lie."""
@@ -64,3 +79,18 @@ class TaskData:
         """Its classes, spelt as in `classes` where they are among them."""
         known = {class_key(name): name for name in classes}
         return [known.get(class_key(name), name) for name in self.classes]
+
+
+def _choose_split(source: Source, test: bool) -> str:
+    if source.reading.split:
+        return source.find(source.reading.split, "split")
+    try:
+        found = source.test_split(source.reading.label_column) if test else None
+    except Unlabelled as error:
+        raise UsageError(
+            f"{error}\nTo test on another split, name its folder, or pass it as `evaluate --split`."
+        ) from error
+    require(
+        found or "train" in source, f"The dataset has no 'train' split, only {list(source)}. Choose one with --split."
+    )
+    return found or source.find("train", "split")

@@ -58,7 +58,10 @@ def predict(args: Namespace) -> Iterator[str]:
 
 
 def evaluate(args: Namespace) -> Iterator[str]:
-    result = _load(args).evaluate(args.data, args.image_column, args.label_column)
+    reading = {
+        key: getattr(args, key) for key in ("image_column", "label_column", "class_folders", "no_label", "split")
+    }
+    result = _load(args).evaluate(args.data, **reading)
     yield json.dumps(result, indent=2) if args.json else evaluation_summary(result)
 
 

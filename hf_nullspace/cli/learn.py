@@ -13,27 +13,27 @@ from hf_nullspace.classifier.settings import Hardware, ModelSettings, training_t
 from hf_nullspace.classifier.state import ModelState
 from hf_nullspace.classifier.storage import holds_model, open_model, require_model_or_vacant
 from hf_nullspace.classifier.task_data import TaskData
+from hf_nullspace.data.reading import Reading
 from hf_nullspace.errors import require
 from hf_nullspace.files import locked
 from hf_nullspace.methods import create_method
 from hf_nullspace.recipe_files import Recipe, RunSettings
 from hf_nullspace.runtime.distributed import barrier, rank
-from hf_nullspace.settings import coerce, field_types
+from hf_nullspace.settings import coerce, field_types, take
 
 logger = logging.getLogger(__name__)
 
-_DATA_OPTIONS = ("eval_data", "image_column", "label_column")
-_OPTIONS = ("from", "revision", "base_model", *_DATA_OPTIONS)
+_OPTIONS = ("from", "revision", "base_model", "eval_data")
 _STARTING = field_types(RunSettings) | field_types(ModelSettings)
 
 
 def learn_into(folder: Path, data: str, given: dict[str, Any]) -> Iterator[str]:
     flags = Recipe("learn")
     flags.override(given)
-    settings = coerce(flags.values, dict.fromkeys(_OPTIONS, str) | _STARTING | training_types())
+    settings = coerce(flags.values, dict.fromkeys(_OPTIONS, str) | field_types(Reading) | _STARTING | training_types())
     options = {key: settings.pop(key, None) for key in _OPTIONS}
     require_model_or_vacant(folder)
-    task = TaskData.read(data, options["image_column"], options["label_column"])
+    task = TaskData.read(data, reading := take(Reading, settings))
     command = task.digest({key: value for key, value in flags.values.items() if key != "eval_data"})
 
     Hardware.choose(settings)  # this joins the processes of `accelerate launch`, of which the first takes the lock
@@ -59,7 +59,7 @@ def learn_into(folder: Path, data: str, given: dict[str, Any]) -> Iterator[str]:
             method = settings.get("method", DEFAULT_METHOD)
             logger.info("There is no model in %s, so a new one starts, from %s with %s.", folder, base, method)
             classifier = ContinualClassifier.from_base(**settings)
-        report = classifier.learn(task, **{key: options[key] for key in _DATA_OPTIONS})
+        report = classifier.learn(task, eval_data=options["eval_data"], **vars(reading))
         classifier.state = replace(classifier.state, manifest=replace(classifier.manifest, last_command=command))
         classifier.save_pretrained(folder)
     yield str(report)

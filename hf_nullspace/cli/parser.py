@@ -17,7 +17,7 @@ Run again with the same --output_dir and settings, it resumes after the last fin
 
 Every key of a recipe is also a flag. The usual ones:
   --model_name_or_path ID   a checkpoint (a Hub id or a folder), or alexnet, lenet or resnet18
-  --dataset_name ID         a Hub id, a local copy of one, a folder of class folders, or digits
+  --dataset_name ID         a Hub id, a local copy of one, a folder or table of labelled images, or digits
   --num_tasks N             how many tasks the classes are shared among
   --class_order ORDER       a seed, or a list of ids or names
   --max_classes N, --max_train_per_class N, --max_eval_per_class N
@@ -30,13 +30,15 @@ Every key of a recipe is also a flag. The usual ones:
 """
 _LEARN_HELP = """\
 Adds DATA's classes to the model in the folder MODEL, or starts a model there. It needs no flags.
-DATA is a folder with one folder of images per class, or a dataset.
+DATA is a folder of class folders, images with a table of their labels, such a table, or a dataset.
 
   --eval_data DATA          labelled images on which to measure the effect on old classes
   --from SOURCE             start MODEL as a copy of another model, a folder or a Hub id (with --revision)
   --model_name_or_path ID   the checkpoint that a new model starts from
   --method NAME             the method of a new model
-  --image_column, --label_column, --base_model, --method_args.KEY, --prompt, --adapter_*
+  --split NAME, --image_column NAME, --label_column NAME, --class_folders top|innermost, --no_label LABEL...
+                            how to read DATA, where it leaves a choice
+  --base_model, --method_args.KEY, --prompt, --adapter_*
   --learning_rate, --num_train_epochs, --per_device_train_batch_size, --seed, --bf16, ...
 """
 _SWEEP_HELP = """\
@@ -135,9 +137,12 @@ def _parser() -> ArgumentParser:
     predict.add_argument("--top_k", type=int, default=5, metavar="K", help="classes per image (default: 5)")
     predict.add_argument("--task", type=int, metavar="T", help="for a conv net: the images' task, counted from 0")
     evaluate = command("evaluate", "measure accuracy on labelled images", source, base, running, as_json)
-    evaluate.add_argument("data", metavar="DATA", help="a folder of class folders, or a dataset")
+    evaluate.add_argument("data", metavar="DATA", help="a folder of labelled images, a table of them, or a dataset")
     evaluate.add_argument("--image_column")
     evaluate.add_argument("--label_column")
+    evaluate.add_argument("--split", help="by default, the test or validation split")
+    evaluate.add_argument("--class_folders", choices=["top", "innermost"], help="which folders are the classes")
+    evaluate.add_argument("--no_label", nargs="*", metavar="LABEL", help="the labels that stand for no label")
     command("info", "describe a model", source, as_json)
     change = command("classes", "list, rename or remove classes", local).add_mutually_exclusive_group()
     change.add_argument("--rename", nargs=2, metavar=("OLD", "NEW"), action="append", default=[])

@@ -2,19 +2,22 @@
 
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from io import BytesIO
-from typing import Any
+from threading import Lock
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, JpegImagePlugin
+from torch import Tensor
 
+from hf_nullspace.data.arrays import array_image, eight_bits, is_batch
 from hf_nullspace.errors import require
 
-ImageSource = str | os.PathLike[str] | Image.Image | Mapping[str, Any]
-"""A path, a PIL image, or an undecoded `datasets` image (a mapping of `bytes` and `path`)."""
+ImageSource = str | os.PathLike[str] | Image.Image | Mapping[str, Any] | np.ndarray | Tensor | BinaryIO | bytes
+"""A path, a PIL image, an undecoded `datasets` image (a mapping of `bytes` and `path`), pixels, or a file's content."""
 
 MAX_PIXELS = 250_000_000
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
@@ -22,6 +25,8 @@ UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.De
 COMMON_FORMATS = ("JPEG", "JPEG-WITHOUT-DPI", "PNG", "WEBP", "AVIF", "TIFF", "GIF")
 # Of Pillow's other readers, one starts Ghostscript.
 _FORMATS = (*COMMON_FORMATS, "BMP", "JPEG2000", "PPM", "TGA")
+# Threads decode a list in which one open file may stand twice.
+_OPEN_FILES = Lock()
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -44,6 +49,14 @@ class _JpegWithoutDpi(JpegImagePlugin.JpegImageFile):
 Image.register_open("JPEG-WITHOUT-DPI", _JpegWithoutDpi, lambda start: start.startswith(b"\xff\xd8\xff"))
 
 
+def each_image(images: Any) -> Iterable[ImageSource]:
+    """One image, a batch of pixels or any iterable of images, as an iterable of images."""
+    if isinstance(images, np.ndarray | Tensor):
+        return images if is_batch(images) else [images]
+    several = isinstance(images, Iterable) and not isinstance(images, str | bytes | bytearray | Mapping)
+    return images if several and not hasattr(images, "read") else [images]
+
+
 def open_rgb(source: ImageSource | None, least_side: int | None = None) -> Image.Image:
     """The image as a viewer shows it: turned by its EXIF tag, in 8-bit sRGB, with transparency on white.
 
@@ -54,11 +67,9 @@ def open_rgb(source: ImageSource | None, least_side: int | None = None) -> Image
         raise ValueError("the row has no image")
     if isinstance(source, Image.Image):
         return _as_rgb(source)
-    file: Any = source
-    if isinstance(file, Mapping):
-        file = BytesIO(file["bytes"]) if file["bytes"] is not None else file["path"]
-    require(isinstance(file, BytesIO) or os.path.isfile(file), "there is no such file")  # noqa: PTH113
-    with Image.open(file, formats=_FORMATS) as image:
+    if isinstance(source, np.ndarray | Tensor):
+        return _as_rgb(array_image(source))
+    with Image.open(_file(source), formats=_FORMATS) as image:
         _require_within_limit(image)
         if least_side:
             image.draft(None, (least_side, least_side))
@@ -66,8 +77,25 @@ def open_rgb(source: ImageSource | None, least_side: int | None = None) -> Image
 
 
 def describe(source: ImageSource | None, index: int) -> str:
-    path = source.get("path") if isinstance(source, Mapping) else source
+    path = source.get("path") if isinstance(source, Mapping) else getattr(source, "name", None)
+    path = source if isinstance(source, str | os.PathLike) else path
     return os.fspath(path) if isinstance(path, str | os.PathLike) else f"image {index}"
+
+
+def _file(source: Any) -> Any:
+    if isinstance(source, Mapping):
+        source = source.get("path") if source.get("bytes") is None else source["bytes"]
+    elif hasattr(source, "read"):
+        with _OPEN_FILES:
+            with suppress(OSError, AttributeError):  # a stream is read from where it stands
+                source.seek(0)
+            source = source.read()
+        require(not isinstance(source, str), "the file is open as text; open it with 'rb'")
+    if isinstance(source, bytes | bytearray):
+        return BytesIO(source)
+    require(isinstance(source, str | os.PathLike), f"a {type(source).__name__} is not an image")
+    require(os.path.isfile(source), "there is no such file")  # noqa: PTH113
+    return source
 
 
 def _require_within_limit(image: Image.Image) -> None:
@@ -83,11 +111,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     with suppress(*UNREADABLE, LookupError, TypeError):
         image = image.transpose(_UPRIGHT[image.getexif()[ExifTags.Base.Orientation]])
     if image.mode.startswith(("I", "F")):
-        levels = np.nan_to_num(np.asarray(image))
-        # Pillow reads 16-bit grey as I;16 or, from some formats, as I. Only their values give the range of I and F.
-        tops = {"I": [255, 65535], "F": [1, 255, 65535]}.get(image.mode, [65535])
-        white = next((top for top in tops if levels.max() <= top), levels.max())
-        image = Image.fromarray((levels * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8))
+        image = Image.fromarray(eight_bits(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     if profile and image.mode in ("RGB", "CMYK") and (transform := _to_srgb(profile, image.mode)):

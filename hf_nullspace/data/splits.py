@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from datasets import ClassLabel, Dataset, DatasetDict
 
-from hf_nullspace.data.columns import find_label_column, read_labels
+from hf_nullspace.data.columns import find_label_column, is_named_label, read_labels
 from hf_nullspace.errors import require, unknown
 
 ClassOrder = int | Sequence[int] | Sequence[str] | None
@@ -28,7 +28,7 @@ def split_tasks(
 
     Each task has the splits of `dataset`, with the rows of its own classes. A label becomes its class's position in
     the order, so the first task has the labels 0 … k − 1, and the `ClassLabel` names are reordered to match. Other
-    `ClassLabel` columns are dropped, so that a task has one label.
+    columns of labels are dropped, so that a task has one label.
 
     Args:
         num_tasks: All tasks, the initial one too.
@@ -64,7 +64,8 @@ def split_tasks(
 
     tasks = [DatasetDict() for _ in groups]
     for name, split in dataset.items():
-        dropped = [key for key, value in split.features.items() if key == column or isinstance(value, ClassLabel)]
+        labels = [key for key, value in split.features.items() if is_named_label(key) or isinstance(value, ClassLabel)]
+        dropped = sorted({column, *labels})
         relabelled = split.add_column("__position__", positions[ids[name]], feature=feature)
         relabelled = relabelled.remove_columns(dropped).rename_column("__position__", column)
         limit = max_train_per_class if name == "train" else max_eval_per_class
@@ -74,7 +75,7 @@ def split_tasks(
     return tasks
 
 
-def hold_out(train: Dataset, label_column: str, per_class: int | None, seed: int) -> DatasetDict:
+def carve_test_split(train: Dataset, label_column: str, per_class: int | None, seed: int) -> DatasetDict:
     """Make a `test` split of `per_class` training images of each class, or by default a fifth of them."""
     names, ids = read_labels({"train": train}, label_column)
     held = np.zeros(len(train), dtype=bool)

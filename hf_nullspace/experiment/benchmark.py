@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Container, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,11 +10,12 @@ import numpy as np
 from datasets import Dataset, DatasetDict, Features
 
 from hf_nullspace.data.columns import find_image_column, find_label_column, read_labels
-from hf_nullspace.data.folders import TEST_SPLITS
+from hf_nullspace.data.reading import Reading, Unlabelled
 from hf_nullspace.data.sources import load_source
-from hf_nullspace.data.splits import hold_out, resolve_order, split_by_permutation, split_tasks
-from hf_nullspace.errors import require, unknown
+from hf_nullspace.data.splits import carve_test_split, resolve_order, split_by_permutation, split_tasks
+from hf_nullspace.errors import require
 from hf_nullspace.experiment.class_names import benchmark_names, names_in_column
+from hf_nullspace.reporting.tables import printable
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +28,8 @@ class DataSettings:
     dataset_revision: str | None = None
     image_column: str | None = None
     label_column: str | None = None
+    class_folders: str | None = None
+    no_label: str | list[str] | None = None
     name_column: str | None = None
     train_split: str | None = None
     test_split: str | None = None
@@ -80,18 +84,24 @@ def load_benchmark(settings: DataSettings, hints: Mapping[str, Any]) -> Benchmar
             find_label_column(features, choice("label_column", features)),
         )
 
-    dataset = load_source(settings.dataset_name, settings.dataset_revision, check=columns)
-    train_split = choice("train_split", dataset) or "train"
-    if settings.resplit_seed is not None and len(dataset) == 1 and not settings.train_split:
-        (train_split,) = dataset
-    usual = [name for name in TEST_SPLITS if name in dataset and name != train_split]
-    test_split = choice("test_split", dataset) or next(iter(usual), None)
-    for key, name in {"train_split": train_split, "test_split": test_split}.items():
-        if name is not None and name not in dataset:
-            raise unknown(key, name, dataset)
+    reading = Reading(settings.image_column, settings.label_column, settings.class_folders, settings.no_label)
+    source = load_source(settings.dataset_name, settings.dataset_revision, reading)
+    if source.layout.features:  # a mistake shows before the download
+        columns(source.layout.features)
+    train_split = choice("train_split", source) or "train"
+    if settings.resplit_seed is not None and len(source) == 1 and not settings.train_split:
+        (train_split,) = source
+    train_split = source.find(train_split, "train_split")
+    test_split = source.find(named, "test_split") if (named := choice("test_split", source)) else None
     require(train_split != test_split, f"train_split and test_split are both {train_split!r}.")
-    train, test = dataset[train_split], dataset.get(test_split)
-    image_column, label_column = columns(train.features)
+    image_column, label_column = columns(source[train_split].features)
+    train = source.labelled(train_split, label_column)
+    if test_split is None:
+        with suppress(Unlabelled):
+            test_split = source.test_split(label_column, besides=train_split)
+    test = source.labelled(test_split, label_column) if test_split else None
+    for line in source.summary():
+        logger.info("%s", printable(line))
     labels_found = read_labels({"train": train, **({"test": test} if test else {})}, label_column)[0]
     name_column = choice("name_column", train.features)
     renames = (names_in_column(train, label_column, name_column) if name_column else {}) | (
@@ -105,8 +115,10 @@ def load_benchmark(settings: DataSettings, hints: Mapping[str, Any]) -> Benchmar
 
     if settings.validation_per_class or test is None:
         if not settings.validation_per_class:
-            logger.warning("The dataset has no test split, so a fifth of each class is held out for testing.")
-        splits = hold_out(train, label_column, settings.validation_per_class, settings.split_seed)
+            logger.warning(
+                "The dataset has no test split with labels, so a fifth of each class is held out for testing."
+            )
+        splits = carve_test_split(train, label_column, settings.validation_per_class, settings.split_seed)
     else:
         splits = DatasetDict({"train": train, "test": test})
     tasks = split_tasks(

@@ -13,7 +13,7 @@ def learn_summary(report: Mapping[str, Any]) -> str:
     rows = [["Class", "Images", "Status", "Accuracy"]]
     for name, count in counts.items():
         rows.append([name, count, "added" if name in added else "known", trial and trial["per_class"].get(name)])
-    lines = [format_table(rows if trial else [row[:3] for row in rows]), ""]
+    lines = [format_table(rows if trial else [row[:3] for row in rows]), "", *report["data"]]
 
     if trial:
         kind = "held-out images" if trial["held_out"] else "training images, which flatters it"
@@ -49,6 +49,7 @@ def evaluation_summary(result: Mapping[str, Any]) -> str:
     parts = [
         format_table([["Class", "Accuracy"], *result["per_class"].items()]),
         format_table([["Task", "Accuracy"], *tasks]),
+        "\n".join(map(printable, result["data"])),
         f"Accuracy on {result['num_images']} images: {result['accuracy']:.2f}%",
     ]
     if unknown := result["unknown_classes"]:

@@ -3,7 +3,7 @@ import pytest
 from datasets import ClassLabel, Dataset, DatasetDict
 
 from hf_nullspace import UsageError, split_tasks
-from hf_nullspace.data.splits import hold_out
+from hf_nullspace.data.splits import carve_test_split
 
 
 def table(num_classes=7, train=6, test=3):
@@ -78,7 +78,7 @@ def test_text_labels_are_numbered_across_splits_and_renamed():
 
 
 def test_held_out_rows_are_not_trained_on():
-    splits = hold_out(table(train=10)["train"], "label", 3, seed=0)
+    splits = carve_test_split(table(train=10)["train"], "label", 3, seed=0)
     assert np.bincount(splits["test"]["label"][:]).tolist() == [3] * 7
     assert sorted([*splits["train"]["row"], *splits["test"]["row"]]) == list(range(70))
 
@@ -106,3 +106,11 @@ def test_unlabelled_rows_are_refused():
     dataset["test"] = dataset["test"].map(lambda row: {"label": -1})
     with pytest.raises(UsageError, match="'test' has rows with no label"):
         split_tasks(dataset, 2)
+
+
+def test_splits_that_number_their_classes_differently_are_matched_by_name():
+    def split(*names):
+        return Dataset.from_dict({"label": range(len(names))}).cast_column("label", ClassLabel(names=list(names)))
+
+    (task,) = split_tasks({"train": split("ant", "bee", "cow"), "test": split("cow", "ant")}, 1)
+    assert task["test"]["label"][:] == [2, 0]
