@@ -19,7 +19,8 @@ from hf_nullspace.errors import UsageError, require
 _CONTAINER = re.compile(r"(all[ _-]?)?(images|imgs?|jpegimages|data|dataset)([ _-]?\d+)?|(batch|shard|fold)[ _-]?\d+")
 # Among other classes, these are classes too.
 _CONTAINER_IF_ALONE = re.compile(r"image|photos|pictures|pics|files|jpe?g|png|raw|archive|export|input|all")
-_SIDE_FOLDER = re.compile(r"annotations?|labels|lists|meta|metadata|docs?|scripts|code|models?|logs")
+_SIDE_FOLDER = re.compile(r"annotations?|labels|lists|meta|metadata|docs?|scripts|code|models?|logs|samples?|assets")
+_LABEL_FILE = re.compile(r".*(labels?|metadata|_classes|annotations|train).*\.(csv|tsv|jsonl?|xlsx?|ods|numbers)")
 _TAKEN = (
     "Labelled images are CLASS/*.jpg, or images with a table of file names and labels, either of which may lie under "
     "train/ and test/. --class_folders top takes the folders as classes whatever their names, and --class_folders "
@@ -36,6 +37,10 @@ def is_container(name: str, alone: bool = True) -> bool:
     return bool(_CONTAINER.fullmatch(name.lower()) or (alone and _CONTAINER_IF_ALONE.fullmatch(name.lower())))
 
 
+def is_side_folder(name: str) -> bool:
+    return bool(_SIDE_FOLDER.fullmatch(name.lower()))
+
+
 def is_date(name: str) -> bool:
     return bool(re.fullmatch(r"(19|20)\d\d([-_. ]\d\d){0,2}", name))
 
@@ -49,7 +54,7 @@ def class_folders(tree: Tree, root: Path, reading: Reading, in_split: bool) -> L
         raise refusal(tree, root, f"has {len(loose)} images outside any class folder, such as {some(loose, 3)}.")
     require_few_enough(len(folders))
     markers = no_label_markers(folders, reading.no_label)
-    empty = [name for name in sorted({*folders} - {*filled} - markers) if not _SIDE_FOLDER.fullmatch(name.lower())]
+    empty = [name for name in sorted({*folders} - {*filled} - markers) if not is_side_folder(name)]
     require(not empty, f"These class folders of {root} hold no image: {', '.join(empty)}.")
     classes = [name for name in filled if name not in markers]
     if not classes:
@@ -79,6 +84,11 @@ def _holds_only_splits(tree: Tree, folder: Path) -> bool:
 def _require_classes(tree: Tree, root: Path, inner: dict[str, list[str]], in_split: bool) -> None:
     """Refuse folders that are more likely something else. `inner` has the subfolders of each."""
     alone, roles = len(inner) == 1, split_roles(inner)
+    if alone and (unused := [name for name in tree.listing(root).others if _LABEL_FILE.fullmatch(name.lower())]):
+        why = (
+            f"has one folder of images, and {unused[0]}, which is no CSV or JSON Lines table of their names and labels."
+        )
+        raise refusal(tree, root, why)
     for name, below in inner.items():
         # Trains, valid tickets and extra-large sizes are classes, as long as nothing else looks like a split.
         is_word = (

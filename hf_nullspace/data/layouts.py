@@ -4,13 +4,20 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
-from hf_nullspace.data.folders import class_folders, is_container, is_date, refusal
+from hf_nullspace.data.folders import class_folders, is_container, is_date, is_side_folder, refusal
 from hf_nullspace.data.names import class_key
 from hf_nullspace.data.packaged import packaged_file, packaged_folder
 from hf_nullspace.data.reading import Layout, Part, Reading, some
 from hf_nullspace.data.split_names import find_split, split_role, split_roles, splits_for
 from hf_nullspace.data.table_files import TABLE_SUFFIXES, ImageFiles, Table, read_table
-from hf_nullspace.data.tables import find_tables, has_labels, is_named_for_labels, is_standard, table_layout
+from hf_nullspace.data.tables import (
+    find_tables,
+    guessed_labels,
+    has_labels,
+    is_named_for_labels,
+    is_standard,
+    table_layout,
+)
 from hf_nullspace.data.walk import MAX_DEPTH, Tree
 from hf_nullspace.errors import UsageError, require
 
@@ -45,6 +52,7 @@ def folder_layout(tree: Tree, folder: Path, reading: Reading, in_split: bool = F
         return _by_folders(tree, folder, reading, in_split, depth)
 
     labelled = [table for table in tables if has_labels(table, reading)]
+    labelled = labelled or [t for t in tables if t.has_header and is_named_for_labels(t.path) and guessed_labels(t)]
     folders, classes = None, None
     with suppress(UsageError):
         folders = _by_folders(tree, folder, reading, in_split, depth)
@@ -66,9 +74,10 @@ def _overrules(
     tables: list[Table], files: ImageFiles, reading: Reading, folders: Layout, classes: dict[str, str]
 ) -> bool:
     """Whether tables with labels count for more than class folders that could be read too."""
-    if reading.label_column not in (None, "label") or any(is_standard(table.path) for table in tables):
+    sure = [table.path for table in tables if has_labels(table, reading)]
+    if sure and (reading.label_column not in (None, "label") or any(map(is_standard, sure))):
         return True
-    meant = any(is_named_for_labels(table.path) for table in tables)
+    meant = any(map(is_named_for_labels, sure))
     try:
         layout = table_layout(tables, files, reading)
         if find_split("train", layout.splits) is None:
@@ -145,6 +154,8 @@ def _wrapper(tree: Tree, folder: Path, reading: Reading, in_split: bool) -> str 
     """The one subfolder that holds everything, unless it is a class."""
     loose, folders, _ = tree.listing(folder)
     names = tree.filled(folder) or folders
+    main = [name for name in names if not is_side_folder(name)]
+    names = main if len(main) == 1 and not tree.listing(folder / main[0]).images else names
     if len(names) != 1 or len(loose) > _MAX_COVER_IMAGES:
         return None
     name, child = names[0], folder / names[0]

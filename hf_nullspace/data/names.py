@@ -7,7 +7,7 @@ from collections.abc import Collection
 from hf_nullspace.errors import require
 
 MAX_CLASSES = 25_000
-_NO_LABEL = re.compile(r"|-1|_?(un|not?[ _-]?)label(l?ed|s)?|#?n/a|<na>")
+_NO_LABEL = re.compile(r"|-1|_?(un|not?[ _-]?)label(l?ed|s)?|#?n/a|<na>|#(div/0|ref|value|num|null)!|#name\?")
 _MAYBE_NO_LABEL = ("na", "nan", "null", "none", "unknown", "?", "-")
 
 

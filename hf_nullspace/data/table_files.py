@@ -158,12 +158,19 @@ def _read_records(path: Path, files: ImageFiles) -> Table | None:
     if path.suffix.lower() == ".parquet":
         records = pd.read_parquet(path).to_dict("records")
     else:
-        records = [json.loads(line) if line.strip() else {} for line in path.read_text("utf-8-sig").split("\n")]
+        records = [_record(line, n) for n, line in enumerate(path.read_text("utf-8-sig").split("\n"), 1)]
     if not all(isinstance(record, dict) for record in records):
         return None
     cells = _tidy(pd.DataFrame([{key.strip(): _text(value) for key, value in row.items()} for row in records]))
     best = _file_columns(cells.head(_HEAD_ROWS).to_numpy().tolist(), path, files)
     return Table(path, cells, cells.columns[best[0]]) if best else None
+
+
+def _record(line: str, number: int) -> Any:
+    try:
+        return json.loads(line) if line.strip() else {}
+    except json.JSONDecodeError as error:
+        raise ValueError(f"line {number} is not one JSON value ({error.msg}).") from error
 
 
 def _file_columns(rows: list[list[str]], table: Path, files: ImageFiles) -> list[int]:
@@ -199,4 +206,4 @@ def _existing(cell: str, folder: Path) -> list[str]:
 
 
 def _key(text: str) -> str:
-    return unicodedata.normalize("NFC", text.casefold())
+    return unicodedata.normalize("NFKC", text.casefold())

@@ -65,6 +65,12 @@ def has_labels(table: Table, reading: Reading) -> bool:
     return bool(chosen or label_like(_other_columns(table)) or _flag_columns(table))
 
 
+def guessed_labels(table: Table) -> list[str]:
+    """The one column that could hold the labels, if its values repeat as ids and captions do not."""
+    possible = [column for column in _other_columns(table) if may_hold_classes(column)]
+    return possible if len(possible) == 1 and table.cells[possible[0]].duplicated().any() else []
+
+
 def table_layout(tables: list[Table], files: ImageFiles, reading: Reading, in_split: bool = False) -> Layout:
     """A row's split is that of its split column, or else of its table's name, or else of its image's folder."""
     roles = split_roles(table.path.stem for table in tables)
@@ -117,10 +123,21 @@ def _other_columns(table: Table) -> list[str]:
 def _flag_columns(table: Table) -> list[str]:
     """The classes of a table that has a column of 0 and 1 for each."""
     columns, is_roboflow = _other_columns(table), table.path.stem.lower() == "_classes"
-    if not table.has_header or (not is_roboflow and (len(columns) < 2 or "label" in map(str.lower, columns))):
+    if not table.has_header or (not is_roboflow and (len(columns) < 2 or label_like(columns))):
         return []
-    flags = all(cell.lower() in _FLAGS for column in columns for cell in table.cells[column].unique())
-    return columns if flags else []
+    # One stray cell must not turn a column of flags into the classes 0 and 1.
+    flags = [column for column in columns if table.cells[column].str.lower().isin(_FLAGS).mean() >= 0.5]
+    return flags if is_roboflow or flags == columns else []
+
+
+def _flagged(table: Table, classes: list[str], reading: Reading) -> dict[int, list[str]]:
+    markers, labels = no_label_markers(classes, reading.no_label), {}
+    for line, *row in table.cells[classes].itertuples():
+        stray = [cell for cell in row if cell.lower() not in _FLAGS]
+        require(not stray, f"Line {line} of {table.path} has {some(stray)}, where each class has a column of 0 and 1.")
+        flags = zip(classes, row, strict=True)
+        labels[line] = [name for name, cell in flags if _FLAGS[cell.lower()] and name not in markers]
+    return labels
 
 
 def _labels(table: Table, reading: Reading) -> dict[int, list[str]]:
@@ -129,18 +146,14 @@ def _labels(table: Table, reading: Reading) -> dict[int, list[str]]:
     if not chosen and reading.label_column not in (None, "label"):
         raise unknown("label_column", str(reading.label_column), cells)
     if not chosen and (classes := _flag_columns(table)):
-        markers = no_label_markers(classes, reading.no_label)
-        return {
-            line: [
-                name for name, cell in zip(classes, row, strict=True) if _FLAGS[cell.lower()] and name not in markers
-            ]
-            for line, *row in cells[classes].itertuples()
-        }
+        return _flagged(table, classes, reading)
     column = chosen or _label_column(table)
     values = cells[column]
     # pandas saves whole numbers as 1.0 once a column has a gap.
     if values.str.fullmatch(r"(-?\d+(\.0)?)?").all():
         values = values.str.removesuffix(".0")
+    spellings = {class_key(value): value for value in values.value_counts().index[::-1]}  # the commonest wins
+    values = values.map(lambda value: spellings[class_key(value)])
     distinct = set(values)
     distinct -= no_label_markers(distinct, reading.no_label, typed=True)
     settle = f"If each is the name of one class, pass --label_column {column!r}."
@@ -159,13 +172,11 @@ def _label_column(table: Table) -> str:
     others = _other_columns(table)
     if table.path.name == "val_annotations.txt":  # TinyImageNet's, in which a box follows the class
         return others[0]
-    if not (possible := label_like(others) or [column for column in others if may_hold_classes(column)]):
+    if not label_like(others) and not any(map(may_hold_classes, others)):
         raise Unlabelled(
             f"The table {table.path} has no column of labels among {list(table.cells)}. See --label_column."
         )
-    # Where no name is a sign of labels, values that repeat are: ids and captions do not.
-    repeating = [column for column in possible if table.cells[column].duplicated().any()]
-    likely = label_like(others) or (repeating if len(repeating) == 1 else [])
+    likely = label_like(others) or guessed_labels(table)
     require(len(likely) == 1, f"Set --label_column to the column of {table.path} with the classes: one of {others}.")
     return likely[0]
 
