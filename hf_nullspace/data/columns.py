@@ -16,7 +16,8 @@ _LABEL_NAMES = (
     "target|species|breed|diagnosis|dx|tags?|(label|class|category)(id|idx|index)",
 )
 _NO_CLASSES = re.compile(
-    r"\b(file\w*|\w*path|url|id|idx|index|text|description|caption|prompt|date|width|height|split)\b|^(image|img)( name)?$"
+    r"\b(file\w*|\w*path|url|id|idx|index|text|description|caption|prompt|date|width|height|split)\b"
+    r"|^(image|img)( name)?$"
 )
 
 

@@ -10,8 +10,8 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from hf_nullspace.data.names import no_label_markers, require_few_enough
-from hf_nullspace.data.reading import Layout, Part, Reading, Unlabelled, files_dataset, some
+from hf_nullspace.data.names import no_label_markers, require_few_enough, some
+from hf_nullspace.data.reading import Layout, Part, Reading, Unlabelled, files_dataset
 from hf_nullspace.data.split_names import split_role, split_roles
 from hf_nullspace.data.walk import Tree
 from hf_nullspace.errors import UsageError, require
@@ -112,7 +112,8 @@ def _require_classes(tree: Tree, root: Path, inner: dict[str, list[str]], in_spl
 
 
 def _read(tree: Tree, folders: dict[str, Path], reading: Reading, skipped: list[str]) -> Part:
-    labels, joined = {}, []
+    labels: dict[str, str] = {}
+    joined = []
     places: dict[str, set[tuple[str, ...]]] = {}
     for name, folder in folders.items():
         paths = list(tree.images(folder))

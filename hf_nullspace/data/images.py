@@ -16,8 +16,8 @@ from torch import Tensor
 from hf_nullspace.data.arrays import array_image, eight_bits, is_batch
 from hf_nullspace.errors import require
 
-ImageSource = str | os.PathLike[str] | Image.Image | Mapping[str, Any] | np.ndarray | Tensor | BinaryIO | bytes
-"""A path, a PIL image, an undecoded `datasets` image (a mapping of `bytes` and `path`), pixels, or a file's content."""
+ImageSource = str | os.PathLike[str] | Image.Image | Mapping[str, Any] | np.ndarray | Tensor | BinaryIO
+"""A path, a PIL image, an undecoded `datasets` image (a mapping of `bytes` and `path`), pixels, or an open file."""
 
 MAX_PIXELS = 250_000_000
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)

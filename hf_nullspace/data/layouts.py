@@ -5,9 +5,9 @@ from functools import cache, partial
 from pathlib import Path
 
 from hf_nullspace.data.folders import class_folders, is_container, is_date, is_side_folder, refusal
-from hf_nullspace.data.names import class_key
+from hf_nullspace.data.names import class_key, some
 from hf_nullspace.data.packaged import packaged_file, packaged_folder
-from hf_nullspace.data.reading import Layout, Part, Reading, some
+from hf_nullspace.data.reading import Layout, Part, Reading
 from hf_nullspace.data.split_names import find_split, split_role, split_roles, splits_for
 from hf_nullspace.data.table_files import TABLE_SUFFIXES, ImageFiles, Table, read_table
 from hf_nullspace.data.tables import (

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from hf_nullspace.errors import require
 
@@ -44,3 +44,8 @@ def no_label_markers(labels: Collection[str], chosen: Collection[str] | None, ty
         "--no_label, or pass --no_label '' if all are classes.",
     )
     return markers
+
+
+def some(names: Sequence[str], limit: int = 5) -> str:
+    """The first few names, for a message."""
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

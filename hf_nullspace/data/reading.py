@@ -57,8 +57,3 @@ def files_dataset(labels: dict[str, str], image_column: str = "image", label_col
     require(not foreign, f"The name {foreign!a} is not UTF-8. Rename it, and any like it.")
     features = Features({image_column: Image(), label_column: Value("string")})
     return Dataset.from_dict({image_column: list(labels), label_column: list(labels.values())}, features)
-
-
-def some(names: Sequence[str], limit: int = 5) -> str:
-    """The first few names, for a message."""
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

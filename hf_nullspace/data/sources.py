@@ -9,8 +9,9 @@ from datasets import Dataset
 
 from hf_nullspace.data.columns import find_label_column, labelled_rows
 from hf_nullspace.data.layouts import file_layout, folder_layout
+from hf_nullspace.data.names import some
 from hf_nullspace.data.packaged import by_builder, in_memory, load_digits
-from hf_nullspace.data.reading import Layout, Part, Reading, Unlabelled, some
+from hf_nullspace.data.reading import Layout, Part, Reading, Unlabelled
 from hf_nullspace.data.split_names import find_split, splits_for
 from hf_nullspace.data.walk import Tree
 from hf_nullspace.errors import UsageError, require, unknown

@@ -140,7 +140,9 @@ def _read_text(path: Path, files: ImageFiles) -> Table | None:
     named = [line for line in wide.index if label_like(above.loc[line])]
     if wide.empty:
         return Table(path, cells.loc[first:].rename(columns=lambda index: str(index + 1)), str(place + 1), False)
-    line = named[0] if named else wide.idxmax()
+    # A row with numbers is more likely a first row whose image is missing.
+    worded = wide[[not above.loc[line].str.fullmatch(r"-?[\d.]+").any() for line in wide.index]]
+    line = named[0] if named else (wide if worded.empty or worded.max() < wide.max() else worded).idxmax()
     header, body = cells.loc[line], cells.loc[line + 1 :]
     body = body[(body != header).any(axis=1)]
     spilt = body.loc[:, header[header != ""].index[-1] + 1 :].ne("").any(axis=1)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from hf_nullspace.data.columns import label_like, may_hold_classes
-from hf_nullspace.data.names import class_key, no_label_markers, words
-from hf_nullspace.data.reading import Layout, Part, Reading, Unlabelled, files_dataset, some
+from hf_nullspace.data.names import class_key, no_label_markers, some, words
+from hf_nullspace.data.reading import Layout, Part, Reading, Unlabelled, files_dataset
 from hf_nullspace.data.split_names import split_role, split_roles
 from hf_nullspace.data.table_files import TABLE_SUFFIXES, ImageFiles, Table, read_table
 from hf_nullspace.errors import UsageError, require, unknown
@@ -126,8 +126,9 @@ def _flag_columns(table: Table) -> list[str]:
     if not table.has_header or (not is_roboflow and (len(columns) < 2 or label_like(columns))):
         return []
     # One stray cell must not turn a column of flags into the classes 0 and 1.
-    flags = [column for column in columns if table.cells[column].str.lower().isin(_FLAGS).mean() >= 0.5]
-    return flags if is_roboflow or flags == columns else []
+    if is_roboflow:
+        return [column for column in columns if table.cells[column].str.match(r"(?i)\d|true|false").any()]
+    return columns if all(table.cells[column].str.lower().isin(_FLAGS).mean() >= 0.5 for column in columns) else []
 
 
 def _flagged(table: Table, classes: list[str], reading: Reading) -> dict[int, list[str]]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from hf_nullspace.data.images import COMMON_FORMATS, UNREADABLE
-from hf_nullspace.data.reading import some
+from hf_nullspace.data.names import some
 from hf_nullspace.errors import UsageError, require
 
 MAX_DEPTH = 64
@@ -36,7 +36,8 @@ class Listing(NamedTuple):
 
 
 def listing(folder: str | os.PathLike[str]) -> Listing:
-    images, folders, others = [], [], []
+    found = Listing([], [], [])
+    images, folders, others = found
     try:
         with os.scandir(folder) as entries:
             for entry in entries:

@@ -163,6 +163,7 @@ def test_a_table_as_people_save_it_reads_as_a_clean_one(form, tmp_path):
         (PETS, CLEAN + "1.jpg,dog\n", "line 5: '1.jpg' has several labels", None, None),
         (PETS, "filename,cat,dog\n1.jpg,x,0\n2.jpg,0,1\n3.jpg,1,0\n", "Line 2 .* has x", None, None),
         (["snaps/1.jpg", "labels.xlsx"], None, "labels.xlsx, which is no CSV", {"class_folders": "top"}, {"snaps"}),
+        (PETS, "filename,cat,dog\ngone,1,0\n2.jpg,0,1\n3.jpg,1,0\n", "line 2: 'gone' is not among", None, None),
         (PETS, CLEAN + "9.jpg,dog\n", "line 5: '9.jpg' is not among", None, None),
         (PETS, CLEAN.replace("dog", "dog, old"), "Line 3 .* more cells", None, None),
         (PETS, CLEAN.replace("dog", "café").encode("cp1252"), "not UTF-8", None, None),
