@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
@@ -60,4 +61,4 @@ def image_content(source: ImageSource | None) -> bytes:
     if isinstance(source, Mapping) and source["bytes"] is not None:
         return source["bytes"]
     path = source["path"] if isinstance(source, Mapping) else source
-    return Path(path).read_bytes() if path and Path(path).is_file() else b""
+    return Path(path).read_bytes() if isinstance(path, str | os.PathLike) and Path(path).is_file() else b""
