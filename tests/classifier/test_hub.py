@@ -41,7 +41,8 @@ def test_push_pull_predict_learn_and_push_again(base, hub, command, base_on_hub,
     photo_folder(tmp_path / "may", {"robin": "red", "<b>jay": "blue"})
     photo_folder(tmp_path / "june", {"finch": "green"})
     base = base_on_hub if base == "on the Hub" else str(shutil.copytree(clip, tmp_path / "base"))
-    command("learn", "birds", "may", "--model_name_or_path", base, "--eval_data", tmp_path / "may")
+    unseen = photo_folder(tmp_path / "unseen/may", {"<b>jay": "blue", "robin": "red"})  # other noise, by its order
+    command("learn", "birds", "may", "--model_name_or_path", base, "--eval_data", unseen)
     first = command("push", "birds", "me/birds").stdout.strip().rpartition("/")[2]
     expected = json.loads(command("predict", "birds", "may", "--json").stdout)
     shutil.rmtree(tmp_path / "base", ignore_errors=True)
