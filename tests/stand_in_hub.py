@@ -8,18 +8,22 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+import yaml
+
 
 class StandInHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.private, self.commits, self.downloads = {}, {}, []
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        self.may_create, self.rate_limited, self.before_commit = True, None, lambda: None
+        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
-    def commit(self, repo, files):
+    def commit(self, repo, files, deleted=()):
         history = self.commits.setdefault(repo, {})
         sha = hashlib.sha1(f"{repo}{len(history)}".encode()).hexdigest()
-        history[sha] = (self.files(repo) if history else {}) | files
+        before = self.files(repo) if history else {}
+        history[sha] = {name: content for name, content in before.items() if name not in deleted} | files
         return sha
 
     def sha(self, repo, revision="main"):
@@ -41,25 +45,47 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
         repo = "/".join(self.path.split("/")[3:5])
+        if self.path == "/api/validate-yaml":
+            metadata = yaml.safe_load(json.loads(body)["content"].split("---\n")[1])
+            types = [
+                result["dataset"]["type"] for model in metadata.get("model-index", []) for result in model["results"]
+            ]
+            wrong = [kind for kind in types if not re.fullmatch(r"(?:[\w-]+/)?[\w.-]+", kind, re.ASCII)]
+            return self.reply(
+                {"errors": [{"message": f"dataset.type {kind}"} for kind in wrong]}, 400 if wrong else 200
+            )
         if self.path == "/api/repos/create":
             request = json.loads(body)
             repo = f"{request['organization'] or 'me'}/{request['name']}"
+            if not hub.may_create:
+                return self.reply({"error": "You don't have the rights to create a model"}, 403)
             if repo in hub.commits:
-                return self.reply({"error": "You already created this model repo"}, 409)
+                return self.reply({"error": "You already created this model repo", "url": f"{hub.url}/{repo}"}, 409)
             hub.private[repo] = request.get("visibility") == "private"
-            hub.commit(repo, {})
+            hub.commit(repo, {".gitattributes": b""})
             return self.reply({"url": f"{hub.url}/{repo}"})
         if "/preupload/" in self.path:
             paths = [file["path"] for file in json.loads(body)["files"]]
             return self.reply({"files": [{"path": p, "uploadMode": "regular", "shouldIgnore": False} for p in paths]})
         if "/commit/" in self.path:
-            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
-            sha = hub.commit(repo, {file["path"]: base64.b64decode(file["content"]) for file in files})
+            header, *lines = map(json.loads, body.splitlines())
+            hub.before_commit()
+            if header["value"].get("parentCommit", hub.sha(repo)) != hub.sha(repo):
+                return self.reply({"error": "A commit has happened since. Please refresh and try again."}, 412)
+            added, deleted = (
+                [line["value"] for line in lines if line["key"] == key] for key in ("file", "deletedFile")
+            )
+            files = {file["path"]: base64.b64decode(file["content"]) for file in added}
+            sha = hub.commit(repo, files, [file["path"] for file in deleted])
             return self.reply({"commitUrl": f"{hub.url}/{repo}/commit/{sha}", "commitOid": sha})
         return self.reply({})
 
     def do_GET(self):
         hub, pattern = self.server, r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
+        if hub.rate_limited and re.match(hub.rate_limited, f"{self.command} {self.path}"):
+            return self.reply({"error": "Too many requests"}, 429)
+        if self.path == "/api/whoami-v2":
+            return self.reply({"name": "me"})
         match = re.fullmatch(pattern, urlsplit(self.path).path)
         if not match or match[1] not in hub.commits:
             return self.reply({"error": "Repository not found"}, 404, {"X-Error-Code": "RepoNotFound"})

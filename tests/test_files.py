@@ -1,12 +1,14 @@
 import errno
 import itertools
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from hf_nullspace import UsageError
-from hf_nullspace.files import current, is_vacant, write_together
+from hf_nullspace.files import current, is_path, is_vacant, locked, write_together
 
 OLD = {"a": b"old a", "b": b"old b", "c": b"old c"}
 NEW = {"a": b"new a", "b": b"new b", "c": b"new c"}
@@ -55,3 +57,30 @@ def test_a_failed_first_write_leaves_the_folder_vacant(tmp_path, monkeypatch):
     assert is_vacant(tmp_path)
     (tmp_path / ".hidden").touch()
     assert not is_vacant(tmp_path)
+
+
+@pytest.mark.parametrize("moment", range(9))
+def test_a_removal_is_part_of_the_commit(moment, tmp_path, monkeypatch):
+    write_together(tmp_path, OLD)
+    assert write_and_crash(tmp_path, NEW | {"b": None}, moment, monkeypatch)
+    assert current(tmp_path, "b").exists() == (current(tmp_path, "a").read_bytes() == OLD["a"]) == (moment < 5)
+
+
+def test_one_thread_at_a_time_holds_a_folder_and_the_lock_leaves_nothing(tmp_path):
+    inside, most = [], []
+
+    def hold(_):
+        with locked(tmp_path / "new"), locked(tmp_path / "new"):
+            inside.append(1)
+            time.sleep(0.002)
+            most.append(len(inside))
+            inside.pop()
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(hold, range(120)))
+    assert most == [1] * 120 and not list(tmp_path.rglob(".*"))
+
+
+def test_a_path_of_any_system_is_no_hub_id():
+    assert all(map(is_path, ["/data/clip", r"C:\models\clip", "C:/clip", r"photos\may", r"\\server\share\clip"]))
+    assert not is_path("lab/clip")

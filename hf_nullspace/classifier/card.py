@@ -1,6 +1,7 @@
-"""A saved model's card."""
+"""The generated part of a saved model's card. `notes.py` has the owner's part."""
 
 import json
+import re
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -8,14 +9,16 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCardData
 
 from hf_nullspace.catalog import method_info
+from hf_nullspace.classifier.notes import METRIC_NAME
 from hf_nullspace.classifier.state import Manifest
 from hf_nullspace.files import shipped
 
 _ADAPTER = {
     "network": "A head and any trained adapters on a frozen backbone, whose biases and licence carry over",
     "arguments": "top_k=3",
-    "loading": "To load the adapter alone with `PeftModel.from_pretrained`, first run `from hf_nullspace import "
-    "NullSpaceAdapterConfig`; without that, PEFT fails with `KeyError: 'NULLSPACE'`.",
+    "loading": "For `transformers.pipeline`, first make a stand-alone model with `hf-nullspace export`.\n"
+    "`PeftModel.from_pretrained` loads the adapter alone. If it fails with `KeyError: 'NULLSPACE'`, first run "
+    "`from hf_nullspace import NullSpaceAdapterConfig`.",
 }
 _CONV = {
     "network": "A convolutional network with one head for each task, trained from random weights",
@@ -30,12 +33,18 @@ _GAUSSIAN_LIMIT = (
 )
 
 
+def public_dataset(name: str) -> str:
+    """A dataset's name if it is public, and so also a `dataset.type` that the Hub takes. A folder's name is not."""
+    return name if re.fullmatch(r"digits|[\w-]+/[\w.-]+", name, re.ASCII) else "local-data"
+
+
 def render_card(manifest: Manifest, location: str) -> str:
     """No local path goes into it, and users' text only as JSON in code blocks, where none of it is markup."""
     base, method = manifest.base_model, method_info(manifest.method)
+    measured = [(public_dataset(result.dataset), result) for result in manifest.results]
     results = [
-        EvalResult("image-classification", result.dataset, result.dataset, "accuracy", result.accuracy)
-        for result in manifest.results
+        EvalResult("image-classification", name, name, "accuracy", result.accuracy, metric_name=METRIC_NAME)
+        for name, result in measured
     ]
     metadata = ModelCardData(
         library_name="transformers" if base.is_conv else "peft",
@@ -47,8 +56,7 @@ def render_card(manifest: Manifest, location: str) -> str:
         eval_results=results or None,
     )
     accuracies = [
-        f"{result.accuracy:.2f}% on {result.num_images} images of {_quoted(result.dataset)}"
-        for result in manifest.results
+        f"{result.accuracy:.2f}% on {result.num_images} images of {_quoted(name)}" for name, result in measured
     ]
     template = Template((shipped("model_cards") / "template.md").read_text(encoding="utf-8"))
     return template.substitute(

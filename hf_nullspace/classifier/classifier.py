@@ -23,7 +23,7 @@ from hf_nullspace.classifier.settings import (
     training_types,
 )
 from hf_nullspace.classifier.state import Manifest, ModelState, Result
-from hf_nullspace.classifier.storage import is_folder, open_model, write_model
+from hf_nullspace.classifier.storage import open_model, write_model
 from hf_nullspace.data.cache import chunks, decode_fitted, unreadable_message
 from hf_nullspace.data.images import ImageSource, describe, each_image
 from hf_nullspace.data.preprocessing import Preprocessing
@@ -58,7 +58,6 @@ class ContinualClassifier:
     def __init__(self, encoder: Encoder | ConvEncoder, state: ModelState, settings: dict[str, Any]) -> None:
         self.encoder, self.settings = encoder, settings
         self._previous: ModelState | None = None
-        self._in_folders: dict[Path, Manifest] = {}
         self._set(state)
 
     @classmethod
@@ -132,19 +131,18 @@ class ContinualClassifier:
         encoder = _encoder(base, model, state.config, hardware, settings["seed"])
         classifier = cls(encoder, state, settings)
         classifier.scorer.require_fitting()
-        if is_folder(source):
-            classifier._in_folders[Path(source).expanduser().resolve()] = manifest
         return classifier
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Save to a new or empty folder, or over a saved model. A crash leaves the old model or the new one, whole.
+    def save_pretrained(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Save to a new or empty folder, or over the model that this object read or saved there, if it has not changed.
 
-        It refuses if the folder has changed since this object read or saved it, which would lose the other's classes.
+        A crash leaves the old model or the new one, whole.
+
+        Args:
+            overwrite: Replace any other saved model too. `undo` brings it back.
         """
-        folder = Path(folder).expanduser()
         if rank() == 0:
-            write_model(folder, self.state, replacing=self._in_folders.get(folder.resolve()))
-            self._in_folders[folder.resolve()] = self.manifest
+            write_model(Path(folder).expanduser(), self.state, overwrite)
         barrier()
 
     def push_to_hub(
@@ -154,14 +152,16 @@ class ContinualClassifier:
         include_base: bool = False,
         token: str | None = None,
         include_images: bool = False,
+        force: bool = False,
     ) -> str:
         """Upload the model and its card, and return the commit's URL.
 
         Args:
             include_base: A base model that is not a Hub repository is uploaded too. A public upload needs this leave.
             include_images: Upload the images that a replay method stores, without which it cannot go on learning.
+            force: Replace even a model that this one does not come from.
         """
-        return push_model(self.state, repo_id, private, include_base, token, include_images)
+        return push_model(self.state, repo_id, private, include_base, token, include_images, force)
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that `transformers.pipeline("image-classification")` runs without this package."""

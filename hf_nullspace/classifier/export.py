@@ -4,13 +4,12 @@ import os
 import re
 from functools import reduce
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 
 from hf_nullspace.classifier.state import ModelState
 from hf_nullspace.errors import UsageError, require
-from hf_nullspace.files import is_vacant
+from hf_nullspace.files import filling, is_vacant
 from hf_nullspace.models.adapter import NullSpaceAdapterConfig
 from hf_nullspace.models.checkpoint import load_verified
 from hf_nullspace.models.encoder import layer_at
@@ -61,9 +60,6 @@ def export_model(state: ModelState, folder: str | os.PathLike[str]) -> None:
 
     NullSpaceClassifierConfig.register_for_auto_class()
     NullSpaceClassifier.register_for_auto_class("AutoModelForImageClassification")
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=folder) as scratch:  # a failure leaves the folder empty
+    with filling(folder) as scratch:
         model.save_pretrained(scratch)
         manifest.base_model.load_image_processor().save_pretrained(scratch)
-        for path in list(Path(scratch).iterdir()):
-            path.rename(folder / path.name)

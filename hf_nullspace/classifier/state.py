@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from hf_nullspace.catalog import require_head_depth, with_defaults
+from hf_nullspace.classifier.history import History
 from hf_nullspace.data.names import class_key, require_few_enough
 from hf_nullspace.data.preprocessing import Preprocessing
 from hf_nullspace.errors import require, unknown
@@ -99,6 +100,7 @@ class ModelState:
     """The method's `state_dict`. It is a function, so that predicting need not download it."""
     shared: dict[str, Tensor] = field(default_factory=dict)
     """The part of the head that belongs to no one class."""
+    history: History = field(default_factory=History, compare=False)
 
     @property
     def is_conv(self) -> bool:

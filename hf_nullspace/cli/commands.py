@@ -100,7 +100,7 @@ def push(args: Namespace) -> Iterator[str]:
     state = open_model(args.model, args.revision).with_base(args.base_model)
     if args.base_model:  # the upload names it, so it must be the right one
         load_verified(state.manifest.base_model, state.manifest.base_model, state.manifest.base_fingerprint)
-    yield push_model(state, args.repo_id, not args.public, args.include_base, include_images=args.include_images)
+    yield push_model(state, args.repo_id, not args.public, args.include_base, None, args.include_images, args.force)
 
 
 def _load(args: Namespace) -> ContinualClassifier:

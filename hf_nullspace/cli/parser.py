@@ -153,6 +153,7 @@ def _parser() -> ArgumentParser:
     push = command("push", "upload a model and its card; private by default", source, base)
     push.add_argument("repo_id", metavar="REPO_ID")
     push.add_argument("--public", action="store_true")
+    push.add_argument("--force", action="store_true", help="replace even a model that this one does not come from")
     push.add_argument("--include_base", action="store_true", help="let a public upload have a local base model in it")
     push.add_argument("--include_images", action="store_true", help="upload the images that a replay method stores")
     command("train", "run a sequence of tasks", usage="%(prog)s [RECIPE] [--KEY VALUE ...]", description=_TRAIN_HELP)

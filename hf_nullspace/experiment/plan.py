@@ -113,7 +113,7 @@ def make_plan(recipe: Recipe) -> Plan:
     if upload.push_to_hub:
         repo_id, private = upload.hub_model_id or output_dir.resolve().name, upload.hub_private_repo is not False
         if rank() == 0:
-            repo_id = prepare_repo(repo_id, checkpoint, private, False, upload.hub_token)
+            repo_id = prepare_repo(repo_id, checkpoint, private, upload.hub_token, output_dir / "model")
         upload = replace(upload, hub_model_id=repo_id, hub_private_repo=private)
     try:
         output_dir.mkdir(parents=True, exist_ok=True)

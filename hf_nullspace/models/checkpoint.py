@@ -21,9 +21,9 @@ from transformers.utils import logging
 
 from hf_nullspace.catalog import CONV_NETS
 from hf_nullspace.errors import UsageError, first_line, require
-from hf_nullspace.files import is_path
+from hf_nullspace.files import is_absolute, is_path
 from hf_nullspace.models.conv_trunks import ARCHITECTURES
-from hf_nullspace.runtime.network import NETWORK_ERRORS, hub_or_cache
+from hf_nullspace.runtime.network import NETWORK_ERRORS, hub_or_cache, resolve_commit
 
 BUNDLED_BASE = "base_model"
 """Both the subfolder of a base model that was uploaded with a classifier, and its name in that manifest."""
@@ -49,7 +49,7 @@ class Checkpoint:
         if self.revision:
             plain = re.fullmatch("[0-9a-f]{40}", self.revision) and not is_path(name)
         else:
-            plain = self.is_conv or name == BUNDLED_BASE or Path(name).is_absolute()
+            plain = self.is_conv or name == BUNDLED_BASE or is_absolute(name)
         require(
             plain and self.subfolder in ("", BUNDLED_BASE),
             f"its base model {name!r} is neither a commit on the Hub nor an absolute path.",
@@ -68,7 +68,7 @@ class Checkpoint:
         else:
             require(not is_path(name_or_path), f"The model folder {name!r} does not exist.")
             with loading(name):
-                revision = HfApi().resolve_revision(name, revision=revision).resolved
+                revision = resolve_commit(name, revision)
         model_type = cls(name, revision, "")._load(AutoConfig).model_type
         require(
             model_type in _WITH_TEXT + _VISION_ONLY,
@@ -174,7 +174,7 @@ def loading(name: str) -> Iterator[None]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
-        with nullcontext() if is_path(name) else hub_or_cache():
+        with nullcontext() if is_path(name) else hub_or_cache(name):
             yield
     except (*NETWORK_ERRORS, ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
         advice = "" if is_path(name) else "\nCheck the Hub id and revision, your access to it and the network."

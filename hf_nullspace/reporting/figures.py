@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hf_nullspace.reporting.published import Published, published
 from hf_nullspace.reporting.runs import Comparison, Run, Variant
+from hf_nullspace.reporting.tables import below_zero_shot
 
 HEADINGS = {
     "last": "Last",
@@ -88,6 +89,10 @@ class Table:
         zero_shot = Spread.of(run.zero_shot for row in self.rows for run in row.variant.runs)
         first = self.rows[0].variant.runs[0].zero_shot
         notes = [row.published.note for row in self.rows if row.published and row.published.note]
+        for row in self.rows:
+            last, own = row.figures["last"], Spread.of(run.zero_shot for run in row.variant.runs)
+            if warning := last and own and below_zero_shot(last.mean, own.mean):
+                notes.append(f"{row.variant.label} {warning}")
         return [*([f"Zero-shot accuracy: {first:.2f}."] if zero_shot else []), *dict.fromkeys(notes)]
 
 

@@ -42,7 +42,21 @@ def closing_table(results: Mapping[str, Any]) -> str:
         metrics[1][0] += ", with batch statistics"
         metrics.append(["the saved model", *(results["saved_model_metrics"][key] for key in _METRICS), None])
     time = "Seconds: {total:.0f} in all, {train:.0f} training, {eval:.0f} evaluating, {compile:.0f} compiling"
-    return "\n\n".join([format_table(rows), format_table(metrics), time.format(**results["seconds"])])
+    warning = below_zero_shot(results["metrics"]["last"], results["zero_shot"])
+    parts = [
+        format_table(rows),
+        format_table(metrics),
+        warning and f"This run {warning}",
+        time.format(**results["seconds"]),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def below_zero_shot(last: float | None, zero_shot: float | None) -> str | None:
+    """The end of a sentence about a run that left the model worse than it found it."""
+    if last is None or zero_shot is None or round(last, 2) >= round(zero_shot, 2):
+        return None
+    return f"ended below its own zero-shot accuracy: {last:.2f}%, compared with {zero_shot:.2f}% with no training."
 
 
 def _cell(value: Any) -> str:

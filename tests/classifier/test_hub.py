@@ -64,7 +64,7 @@ assert C.from_pretrained("me/birds", revision="{first}").classes == ["<b>jay", "
     assert output.startswith("[[{'label': 'finch'")
 
     assert hub.private["me/birds"]
-    assert [(result.dataset_name, result.metric_value) for result in card.data.eval_results] == [("may", 100)]
+    assert [(result.dataset_name, result.metric_value) for result in card.data.eval_results] == [("local-data", 100)]
     assert card.data.base_model == (base if base == base_on_hub else None)
     for files in hub.commits["me/birds"].values():
         assert not [name for name in files if name.startswith("undo")]

@@ -37,7 +37,7 @@ def saved(learned, tmp_path):
 
 
 def test_a_moved_model_predicts_the_same_without_its_text_tower(learned, saved, tasks, tmp_path):
-    assert sorted(path.name for path in saved.iterdir()) == ["README.md", *FILES]
+    assert sorted(path.name for path in saved.iterdir()) == sorted(["README.md", "config.json", "lineage.json", *FILES])
     loaded = ContinualClassifier.from_pretrained(saved.rename(tmp_path / "moved"))
     del loaded.encoder.base.text_model
     images = tasks[0]["test"]["image"]

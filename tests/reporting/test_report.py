@@ -10,8 +10,10 @@ from playwright.sync_api import sync_playwright
 
 from hf_nullspace.cli import main
 from hf_nullspace.metrics import summarize
-from hf_nullspace.reporting.runs import compare, find_runs
-from tests.support import python
+from hf_nullspace.reporting.figures import Table
+from hf_nullspace.reporting.runs import compare, find_runs, parse_run
+from hf_nullspace.reporting.tables import closing_table
+from tests.support import ROOT, python
 
 HOSTILE = ["=1+1", "<b>x</b>", "a|b", "50%_off", "$x$", "{0}", "Ünï 猫 \\ ~^#&"]
 MATRIX = [[90, 64, None], [92, 80, 56], [81, 70, 86]]
@@ -150,3 +152,12 @@ def test_a_second_report_replaces_the_first(report, tmp_path):
     copy = shutil.copytree(report, tmp_path / "copy")
     assert main(["report", str(copy / "plain0"), "--output_dir", str(copy)]) == 0
     assert "±" not in (copy / "report.md").read_text().partition("##")[2] and not list(copy.glob("*/1-sweep.*"))
+
+
+@pytest.mark.parametrize(("zero_shot", "warns"), [(60.0, True), (50.0, False), (None, False)])
+def test_a_run_that_ends_below_its_zero_shot_accuracy_is_told_so(zero_shot, warns):
+    results = json.loads((ROOT / "model_cards/cifar100_small/dmnsp/results.json").read_text())
+    results |= {"zero_shot": zero_shot, "metrics": results["metrics"] | {"last": 50.0}}
+    (comparison,) = compare([parse_run(results)])
+    for text in (closing_table(results), " ".join(Table.of(comparison).notes())):
+        assert ("below its own zero-shot accuracy: 50.00%, compared with 60.00%" in text) == ("below" in text) == warns
