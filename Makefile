@@ -21,8 +21,10 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
+# The launcher warns of each of these that is left out. With `no`, the package takes bf16 where the hardware has it.
 quickstart: install
-	$(BIN)/accelerate launch scripts/train.py quickstart
+	$(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
+		scripts/train.py quickstart
 
 # The test models are too small to keep several threads busy, so each core takes files of its own.
 test: install

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from hf_nullspace.catalog import method_info
 from hf_nullspace.recipe_files import load_recipe
-from hf_nullspace.reporting.figures import HEADINGS
+from hf_nullspace.reporting.comparison_tables import HEADINGS
 from hf_nullspace.reporting.published import paper_tables, published, run_following
 from hf_nullspace.reporting.runs import Run, flat_settings, parse_run, spell
 from hf_nullspace.reporting.tables import closing_table
@@ -112,7 +112,10 @@ def texts() -> Iterator[tuple[Path, str]]:
         yield CARDS / name / "README.md", card(name)
     for page in sorted((ROOT / "docs").glob("*.md")):
         pattern = re.compile("<!-- ([\\w ]+) -->\n.*?<!-- end -->", re.DOTALL)
-        yield page, pattern.sub(lambda m: f"<!-- {m[1]} -->\n{tables[m[1]]}\n<!-- end -->", page.read_text())
+        yield (
+            page,
+            pattern.sub(lambda m: f"<!-- {m[1]} -->\n{tables[m[1]]}\n<!-- end -->", page.read_text(encoding="utf-8")),
+        )
 
 
 def plot() -> Figure:
@@ -135,5 +138,5 @@ def plot() -> Figure:
 
 if __name__ == "__main__":
     for path, text in texts():
-        path.write_text(text)
+        path.write_text(text, encoding="utf-8")
     plot().savefig(ROOT / "docs/results.png", dpi=130)

@@ -1,6 +1,7 @@
 """The `hf-nullspace` command: parse, call, print. Heavy imports wait until a command needs them."""
 
 import gc
+import io
 import json
 import logging
 import os
@@ -19,6 +20,8 @@ from hf_nullspace.reporting.tables import format_table, printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # on Windows, a redirected output lacks most letters
     try:
         args = parse_command(sys.argv[1:] if argv is None else argv)
         if args.command == "list":
@@ -53,6 +56,9 @@ def _list(args: Namespace) -> None:
 def _run(args: Namespace) -> None:
     if args.command == "train":
         args.recipe = load_recipe(args.recipe or "quickstart", args.settings)
+    if not sys.stderr.isatty():  # the libraries read these as they are imported
+        for switch in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
+            os.environ.setdefault(switch, "1")
     stdout = sys.stdout
     with redirect_stdout(sys.stderr):  # standard output is for results, whatever a library prints
         with _collector_paused():

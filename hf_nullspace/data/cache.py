@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from hf_nullspace.data.images import UNREADABLE, ImageSource, describe, open_rgb
 from hf_nullspace.data.preprocessing import Preprocessing
 from hf_nullspace.errors import first_line, require
+from hf_nullspace.runtime.progress import progress_bar
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ def decode(sources: Sequence[ImageSource], preprocessing: Preprocessing, progres
     Raises:
         UsageError: Names the images that cannot be read.
     """
-    with tqdm(total=len(sources), desc="Reading", unit="image", leave=False, delay=1, disable=not progress) as bar:
+    with progress_bar(None, "Reading", progress, total=len(sources), unit="image") as bar:
         pixels = _decode_small(sources, preprocessing, bar) if len(sources) else None
         bar.n = 0
         if pixels is not None:

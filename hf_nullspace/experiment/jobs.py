@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from queue import SimpleQueue
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryDirectory
 from threading import Lock
 
 from hf_nullspace.errors import require
@@ -25,7 +25,7 @@ LOGS, _DONE = "logs", ".nullspace-finished"
 def is_finished(job: Job, output_dir: Path) -> bool:
     """True if a sweep has finished this very job there. For any other, `train` decides."""
     folder = output_dir / job.name
-    marked = (folder / _DONE).is_file() and (folder / _DONE).read_text() == digest(job.values())
+    marked = (folder / _DONE).is_file() and (folder / _DONE).read_bytes() == digest(job.values()).encode()
     return marked and current(folder, RESULTS).is_file()
 
 
@@ -44,7 +44,7 @@ class Workers:
         threads = {"OMP_NUM_THREADS": str(max(available_cores() // self.count, 1))} if self.count > 1 else {}
         for place in range(self.count):
             gpu = {"CUDA_VISIBLE_DEVICES": gpus[place % len(gpus)]} if gpus else {}
-            self._places.put(threads | dict(os.environ) | gpu)
+            self._places.put(threads | dict(os.environ) | gpu | {"PYTHONIOENCODING": "utf-8"})
         self._running: set[subprocess.Popen[bytes]] = set()
         self._lock, self._stopped = Lock(), False
 
@@ -65,17 +65,17 @@ class Workers:
         folder, log = self.output_dir / job.name, self.output_dir / LOGS / f"{job.name}.log"
         log.parent.mkdir(parents=True, exist_ok=True)
         environment = self._places.get()
-        # The settings go in a file that only this user can read, since one may be a token.
-        with NamedTemporaryFile("w", encoding="utf-8", suffix=".yaml") as recipe:
-            recipe.write(dump_yaml({"extends": str(job.recipe), "disable_tqdm": True, **job.settings}))
-            recipe.flush()
-            command = [sys.executable, "-m", "hf_nullspace", "train", recipe.name, f"--output_dir={folder}"]
+        # The settings go in a folder that only this user can read, since one may be a token.
+        with TemporaryDirectory() as scratch:
+            recipe = Path(scratch, "job.yaml")
+            recipe.write_bytes(dump_yaml({"extends": str(job.recipe), "disable_tqdm": True, **job.settings}).encode())
+            command = [sys.executable, "-m", "hf_nullspace", "train", str(recipe), f"--output_dir={folder}"]
             try:
                 status = self._wait(command, environment, log)
             finally:
                 self._places.put(environment)
         if status == 0:
-            (folder / _DONE).write_text(digest(job.values()))
+            (folder / _DONE).write_bytes(digest(job.values()).encode())
         if not self._stopped:
             logger.info("%s %s", "Failed:" if status else "Finished:", job.name)
         return f"{_last_words(log, status)} ({log})" if status else None
@@ -98,5 +98,5 @@ class Workers:
 def _last_words(log: Path, status: int) -> str:
     if status < 0:
         return f"killed by signal {-status}"
-    text = log.read_text(errors="replace").strip()
+    text = log.read_text(encoding="utf-8", errors="replace").strip()
     return " ".join(text.rpartition("hf-nullspace: error: " if status == 2 else "\n")[2].split())

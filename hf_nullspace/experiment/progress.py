@@ -4,12 +4,12 @@ import logging
 from contextlib import ExitStack
 from typing import Any
 
-from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 from transformers import TrainerCallback, TrainerState
 
 from hf_nullspace.catalog import method_info
 from hf_nullspace.experiment.plan import Plan
+from hf_nullspace.runtime.progress import progress_bar
 
 # Training on an image costs about two passes over it, since the frozen weights need no gradient.
 _TRAINING_COST = 2
@@ -27,9 +27,9 @@ class RunProgress(TrainerCallback, ExitStack):
         for lesson in lessons:
             self.stages.append((int(passes * sum(len(tasks[t]["train"]) for t in lesson)), sum(sizes[: lesson.stop])))
         self.finished = 0
-        layout = "Run {percentage:3.0f}%|{bar}| {elapsed} elapsed, {remaining} left"
+        layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed} elapsed, {remaining} left"
         work = sum(map(sum, self.stages))
-        self.bar = self.enter_context(tqdm(total=work, bar_format=layout, smoothing=0, leave=False, disable=not show))
+        self.bar = self.enter_context(progress_bar(None, "Run", show, total=work, bar_format=layout, smoothing=0))
         if logging.getLogger("hf_nullspace").handlers:
             self.enter_context(logging_redirect_tqdm([logging.getLogger("hf_nullspace")]))
 

@@ -2,7 +2,6 @@
 
 import json
 import platform
-import resource
 import secrets
 import sys
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from hf_nullspace import __version__
@@ -84,7 +84,7 @@ def run_id(output_dir: Path, resumed: bool) -> str:
     """The run's name for trackers. Its file also marks the folder as a run's, when their logs are all that it holds."""
     if not (resumed and has_run_id(output_dir)):
         write_together(output_dir, {_RUN_ID: secrets.token_hex(6).encode()})
-    return current(output_dir, _RUN_ID).read_text()
+    return current(output_dir, _RUN_ID).read_text(encoding="utf-8")
 
 
 def read_results(output_dir: Path) -> dict[str, Any]:
@@ -103,6 +103,11 @@ def peak_memory_bytes(device: torch.device) -> int:
     """The most that this process has held: on a GPU its tensors there, otherwise its resident memory."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    try:
+        import resource
+    except ImportError:  # as on Windows, whose peak psutil has
+        memory = psutil.Process().memory_info()
+        return getattr(memory, "peak_wset", memory.rss)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

@@ -5,10 +5,13 @@ import io
 import re
 import unicodedata
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
-from html import escape
+from collections.abc import Sequence
+from pathlib import Path
 
-from hf_nullspace.reporting.figures import HEADINGS, Table
+from jinja2 import Template
+
+from hf_nullspace.reporting.comparison_tables import HEADINGS, Table
+from hf_nullspace.reporting.plots import Plot
 from hf_nullspace.reporting.runs import describe
 from hf_nullspace.reporting.tables import format_table
 
@@ -24,15 +27,6 @@ _LATEX = {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"},
 }
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 68rem; margin: 2rem auto;
-  padding: 0 1rem; overflow-wrap: anywhere }
-h2 { margin-top: 2.5rem } .scroll { overflow-x: auto } img { display: block; max-width: 100%; margin: 1.5rem 0 }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums } thead { border-bottom: 2px solid #444 }
-th, td { padding: .3rem .7rem; text-align: right; white-space: nowrap } tbody tr { border-bottom: 1px solid #ddd }
-th:first-child, td:first-child { text-align: left }
-"""
 
 
 def terminal(tables: Sequence[Table]) -> str:
@@ -98,27 +92,12 @@ def latex(tables: Sequence[Table]) -> str:
     return "\n".join([*lines, r"\end{document}", ""])
 
 
-def page(tables: Sequence[Table], plots: Sequence[Mapping[str, bytes]]) -> str:
-    """One file that loads nothing else. `plots` has PNGs by their descriptions, for the first tables."""
-    parts = [
-        f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="generator" content="{SIGNATURE}">',
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">',
-        f"<title>{escape(tables[0].title if len(tables) == 1 else 'Runs compared')}</title><style>{_STYLE}</style>",
-        f"<h1>Continual learning results</h1><p>{_LEGEND}</p>",
-    ]
-    for index, table in enumerate(tables):
-        heading, *rows = ([escape(cell) for cell in line] for line in table.cells())
-        body = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows)
-        parts.append(f'<h2>{escape(table.title)}</h2><div class="scroll"><table>')
-        parts.append(f"<thead><tr><th>{'</th><th>'.join(heading)}</th></tr></thead><tbody>{body}</tbody></table></div>")
-        parts += [f"<p>{escape(note)}</p>" for note in table.notes()]
-        if index < len(plots):
-            tasks = "".join(f"<li>{escape(', '.join(names))}</li>" for names in table.rows[0].variant.runs[0].tasks)
-            parts.append(f'<details><summary>Classes by task</summary><ol start="0">{tasks}</ol></details>')
-            for description, png in plots[index].items():
-                parts.append(f'<img alt="{escape(description)}" src="data:image/png;base64,{b64encode(png).decode()}">')
-    return "\n".join([*parts, "</html>\n"])
+def page(tables: Sequence[Table], plots: Sequence[Sequence[Plot]]) -> bytes:
+    """One file that loads nothing else. `plots` are those of the first tables."""
+    template = Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"), autoescape=True)
+    return template.render(
+        tables=tables, plots=plots, signature=SIGNATURE, legend=_LEGEND, b64encode=b64encode
+    ).encode()
 
 
 def _one_line(text: str) -> str:

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from hf_nullspace import metrics
-from hf_nullspace.reporting.figures import HEADINGS, Row, Spread, Table
+from hf_nullspace.reporting.comparison_tables import HEADINGS, Row, Spread, Table
 from hf_nullspace.reporting.runs import Run, describe, order_of, spell
 
 # More than these would not be legible. The rows with the best headline figure are drawn.

@@ -12,7 +12,7 @@ from typing import Any
 from hf_nullspace.errors import require
 from hf_nullspace.files import write_together
 from hf_nullspace.reporting import formats
-from hf_nullspace.reporting.figures import Table
+from hf_nullspace.reporting.comparison_tables import Table
 from hf_nullspace.reporting.plots import Plot, draw
 from hf_nullspace.reporting.runs import compare, find_runs, parse_run
 
@@ -40,7 +40,7 @@ def write_report(folders: Sequence[Path], output_dir: Path) -> str:
         )
     with ProcessPoolExecutor(min(len(plotted), os.cpu_count() or 1)) as pool:
         plots = list(pool.map(partial(draw, formats=("png", "pdf")), plotted))
-    files = {name: render(tables).encode() for name, render in texts.items()} | {PAGE: _page(tables, plots)}
+    files = {name: render(tables).encode() for name, render in texts.items()} | {PAGE: formats.page(tables, plots)}
     for number, own in enumerate(plots, 1):
         files |= {f"{_PLOTS}/{number}-{plot.name}.{kind}": data for plot in own for kind, data in plot.files.items()}
     write_together(output_dir, files)
@@ -54,8 +54,4 @@ def run_page(results: Mapping[str, Any]) -> tuple[bytes, list[Plot]]:
     """One run's page, and its plots."""
     tables = [Table.of(comparison) for comparison in compare([parse_run(results)])]
     plots = draw(tables[0], ["png"])
-    return _page(tables, [plots]), plots
-
-
-def _page(tables: list[Table], plots: list[list[Plot]]) -> bytes:
-    return formats.page(tables, [{plot.description: plot.files["png"] for plot in own} for own in plots]).encode()
+    return formats.page(tables, [plots]), plots

@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 
 from hf_nullspace.cli import main
 from hf_nullspace.metrics import summarize
-from hf_nullspace.reporting.figures import Table
+from hf_nullspace.reporting.comparison_tables import Table
 from hf_nullspace.reporting.runs import compare, find_runs, parse_run
 from hf_nullspace.reporting.tables import closing_table
 from tests.support import ROOT, python

@@ -1,4 +1,4 @@
-"""A comparison's figures: the mean and the deviation of each over a variant's seeds."""
+"""A comparison as a table: the mean and the deviation of each metric over a variant's seeds."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
