@@ -48,7 +48,7 @@ class ImageFiles:
 
     def split_of(self, path: str) -> tuple[str, str | None]:
         """The name and role of the split folder in which a file lies."""
-        top = path.removeprefix(f"{self.root}/").partition("/")[0]
+        top = path.removeprefix(f"{self.root}{os.sep}").replace(os.sep, "/").partition("/")[0]
         return top, self.roles.get(top)
 
     @cached_property
@@ -61,7 +61,7 @@ class ImageFiles:
     def _index(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
         whole, tails = defaultdict(list), defaultdict(list)
         for path in self.tree.images(self.root):
-            parts = _key(path.removeprefix(f"{self.root}/")).split("/")
+            parts = _key(path.removeprefix(f"{self.root}{os.sep}").replace(os.sep, "/")).split("/")
             whole["/".join(parts)].append(path)
             for tail in ("/".join(parts[start:]) for start in range(len(parts))):
                 for key in {tail, os.path.splitext(tail)[0]}:  # noqa: PTH122

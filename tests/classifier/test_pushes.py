@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import ModelCard, constants, hf_api
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load
 from transformers import AutoModel, pipeline
 
@@ -192,10 +192,12 @@ def test_a_checkpoint_of_bin_weights_asks_for_no_conversion(hub, monkeypatch):
     assert asked.wait(10)
 
 
-@pytest.mark.parametrize("source", ["model", "me/pets"])
-def test_a_pipeline_on_a_saved_model_points_to_export_and_peft_still_loads_it(source, command, clip):
+def test_a_pipeline_on_a_saved_model_points_to_export_and_peft_still_loads_it(hub, command, clip):
     command("learn", "model", "one", "--model_name_or_path", "lab/clip")
     command("push", "model", "me/pets")
-    with pytest.raises(ValueError, match="hf-nullspace export MODEL DIR"):
-        pipeline("image-classification", source)
-    assert PeftModel.from_pretrained(AutoModel.from_pretrained(clip), source).peft_config
+    lora = get_peft_model(AutoModel.from_pretrained("lab/clip"), LoraConfig(target_modules=["q_proj"]))
+    lora.save_pretrained(shutil.copytree("model", "lora"))
+    for source in ("model", "me/pets", "lora"):
+        with pytest.raises(ValueError, match="hf-nullspace export MODEL DIR"):
+            pipeline("image-classification", source)
+        assert PeftModel.from_pretrained(AutoModel.from_pretrained(clip), source).peft_config
