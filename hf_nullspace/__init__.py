@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hf_nullspace.backbones.bottleneck import NullSpaceAdapterConfig
     from hf_nullspace.classifier.classifier import ContinualClassifier
     from hf_nullspace.classifier.storage import undo_last_change
     from hf_nullspace.data.splits import split_tasks
     from hf_nullspace.errors import UsageError
-    from hf_nullspace.models.adapter import NullSpaceAdapterConfig
+    from hf_nullspace.registry import register_method
+    from hf_nullspace.rules.base import Rule
     from hf_nullspace.training.protect import protect
     from hf_nullspace.training.trainer import NullSpaceTrainer
 
@@ -22,8 +24,10 @@ __all__ = [
     "ContinualClassifier",
     "NullSpaceAdapterConfig",
     "NullSpaceTrainer",
+    "Rule",
     "UsageError",
     "protect",
+    "register_method",
     "split_tasks",
     "undo_last_change",
 ]
@@ -32,9 +36,11 @@ METRIC_PATH = str(Path(__file__).parent / "continual_accuracy")
 
 _MODULES = {
     "ContinualClassifier": "classifier.classifier",
-    "NullSpaceAdapterConfig": "models.adapter",
+    "NullSpaceAdapterConfig": "backbones.bottleneck",
     "NullSpaceTrainer": "training.trainer",
+    "Rule": "rules.base",
     "UsageError": "errors",
+    "register_method": "registry",
     "protect": "training.protect",
     "split_tasks": "data.splits",
     "undo_last_change": "classifier.storage",

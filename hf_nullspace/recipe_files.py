@@ -9,7 +9,6 @@ from typing import Any
 
 import yaml
 
-from hf_nullspace.catalog import DEFAULT_CHECKPOINT, DEFAULT_METHOD
 from hf_nullspace.errors import UsageError, require, unknown
 from hf_nullspace.files import shipped
 from hf_nullspace.settings import load_yaml
@@ -21,17 +20,9 @@ _FOR_OTHER_TOOLS = ("accelerate", "wandb")
 _TIED = {
     "model_name_or_path": ("model_revision",),
     "dataset_name": ("dataset_revision", "expected_classes", "expected_train_images", "expected_test_images"),
-    "method": ("method_args",),
+    "method": ("method_args", "adapter", "head", "head_depth", "adapter_max_rank"),
 }
 _LAYOUT = ("image_column", "label_column", "name_column", "train_split", "test_split")
-
-
-@dataclass(frozen=True)
-class RunSettings:
-    model_name_or_path: str = DEFAULT_CHECKPOINT
-    model_revision: str | None = None
-    method: str = DEFAULT_METHOD
-    method_args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass

@@ -1,20 +1,35 @@
-"""Settings as people type them, turned into values of the types that dataclass fields declare."""
+"""Settings as people type them, turned into values of the types and ranges that dataclass fields declare."""
 
 import math
 import re
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from itertools import chain
-from typing import Any, TypeVar, get_type_hints
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 import yaml
+from annotated_types import Ge, Gt, Le, Lt
 
 from hf_nullspace.errors import UsageError, first_line, unknown
 
 T = TypeVar("T")
 
+Count = Annotated[int, Ge(1)]
+Whole = Annotated[int, Ge(0)]
+Positive = Annotated[float, Gt(0)]
+NonNegative = Annotated[float, Ge(0)]
+Share = Annotated[float, Gt(0), Le(1)]
+Fraction = Annotated[float, Ge(0), Lt(1)]
+Probability = Annotated[float, Ge(0), Le(1)]
+
 _MAX_VALUES = 2**20
+_BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+
+
+@dataclass(frozen=True)
+class NoSettings:
+    pass
 
 
 class _Loader(yaml.SafeLoader):
@@ -69,7 +84,7 @@ def dump_yaml(value: Any) -> str:
 
 
 def field_types(dataclass_type: Any) -> dict[str, Any]:
-    hints = get_type_hints(dataclass_type)
+    hints = get_type_hints(dataclass_type, include_extras=True)
     return {field.name: hints[field.name] for field in fields(dataclass_type) if field.init}
 
 
@@ -104,9 +119,17 @@ def _coerce(key: str, value: Any, annotation: Any) -> Any:
             with suppress(yaml.YAMLError):
                 readings.append(load_yaml(text))
     for reading in readings:
-        with suppress(ValidationError):
+        try:
             result = adapter.validate_python(reading)
+        except ValidationError as error:
+            for kind, bound in error.errors()[0].get("ctx", {}).items():
+                if kind in _BOUNDS:
+                    per_cent = kind[0] == "l" and bound == 1 and 1 < float(reading) < 100
+                    hint = f"; for {reading}% write {float(reading) / 100:g}" if per_cent else ""
+                    raise UsageError(f"{key}={reading} must be {_BOUNDS[kind]} {bound:.10g}{hint}.") from error
+        else:
             if not isinstance(reading, bool) or isinstance(result, bool):  # a bare `--seed` does not mean 1
                 return result
-    expected = annotation.__name__ if isinstance(annotation, type) else re.sub(r"(\w+\.)+", "", str(annotation))
+    spelt = annotation.__name__ if isinstance(annotation, type) else re.sub(r"(\w+\.)+", "", str(annotation))
+    expected = re.sub(r"Annotated\[([^,]*),[^]]*]", r"\1", spelt)
     raise UsageError(f"{key}={value!r} is not valid; expected {expected}.")

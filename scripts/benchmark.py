@@ -6,8 +6,8 @@ import sys
 
 from benchmarks import commands, conv, growth, methods, steps
 from benchmarks.common import DEVICE
-from hf_nullspace.catalog import DEFAULT_CHECKPOINT
 from hf_nullspace.experiment.results import environment
+from hf_nullspace.registry import DEFAULT_CHECKPOINT
 from hf_nullspace.reporting.tables import format_table
 
 _FUNCTIONS = (

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from hf_nullspace import ContinualClassifier
+from hf_nullspace.backbones.images import Images
 from hf_nullspace.experiment.results import read_results
 from hf_nullspace.reporting.tables import format_table
 
@@ -20,9 +21,10 @@ from hf_nullspace.reporting.tables import format_table
 def images_per_second(model: Path, count: int) -> float:
     classifier = ContinualClassifier.from_pretrained(model)
     pixels = torch.randint(256, (count, *classifier.manifest.preprocessing.size, 3), dtype=torch.uint8)
-    classifier.scorer.features(pixels[:8]).cpu()
+    images = Images(classifier.backbone, [""] * count, pixels=pixels)
+    images.features(torch.arange(min(count, 8))).cpu()
     start = perf_counter()
-    classifier.scorer.features(pixels).cpu()
+    images.features().cpu()
     return count / (perf_counter() - start)
 
 

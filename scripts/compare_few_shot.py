@@ -14,11 +14,10 @@ import torch
 from datasets import DatasetDict, concatenate_datasets
 
 from hf_nullspace import ContinualClassifier, split_tasks
-from hf_nullspace.catalog import DEFAULT_CHECKPOINT
-from hf_nullspace.data.cache import decode_fitted
 from hf_nullspace.data.columns import find_image_column, find_label_column
 from hf_nullspace.data.sources import load_source
 from hf_nullspace.recipe_files import load_recipe
+from hf_nullspace.registry import DEFAULT_CHECKPOINT
 from hf_nullspace.reporting.tables import format_table
 
 ORDER = load_recipe("cifar100/dmnsp").values["class_order"]
@@ -71,10 +70,14 @@ def compare(sequence: str, options: argparse.Namespace) -> list[float]:
         settings = {**CONTENDERS[contender], "seed": seed, "disable_tqdm": True}
         classifier = ContinualClassifier.from_base(options.model_name_or_path, **settings)
         steps = sum(classifier.learn(task, assess=False).steps for task in load_tasks(sequence, options.cifar100, seed))
-        scorer, known = classifier.scorer, {} if steps else untrained
-        if scorer.feature_size not in known:
-            known[scorer.feature_size] = scorer.features(decode_fitted(images, classifier.manifest.preprocessing)[0])
-        result = 100 * float((scorer.scores(known[scorer.feature_size]).argmax(1) == labels).double().mean())
+        backbone, known = classifier.backbone, {} if steps else untrained
+        if backbone.feature_size not in known:
+            known[backbone.feature_size] = backbone.read(images).features()
+        result = 100 * float(
+            (classifier.state.open_head().scores(known[backbone.feature_size]).cpu().argmax(1) == labels)
+            .double()
+            .mean()
+        )
         print(json.dumps([sequence, contender, seed, result]), file=sys.stderr, flush=True)
         return result
 

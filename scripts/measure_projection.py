@@ -12,12 +12,12 @@ from typing import Any
 from torch import Tensor
 
 from hf_nullspace import ContinualClassifier, split_tasks
-from hf_nullspace.catalog import DEFAULT_CHECKPOINT
 from hf_nullspace.data.sources import load_source
-from hf_nullspace.methods.dmnsp import DMNSP
-from hf_nullspace.methods.gpcns import GPCNS
-from hf_nullspace.methods.layers import LayerChoice
+from hf_nullspace.registry import DEFAULT_CHECKPOINT
 from hf_nullspace.reporting.tables import format_table
+from hf_nullspace.rules.dmnsp import DMNSP
+from hf_nullspace.rules.gpcns import GPCNS
+from hf_nullspace.rules.layers import LayerChoice
 
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "finetune": ("finetune", {}),
@@ -34,13 +34,13 @@ Directions = dict[str, tuple[Tensor, bool]]
 
 def vision_weights(classifier: ContinualClassifier) -> dict[str, Tensor]:
     return {
-        name: layer.weight.detach().cpu().double() for name, layer in LayerChoice().layers(classifier.encoder).items()
+        name: layer.weight.detach().cpu().double() for name, layer in LayerChoice().layers(classifier.backbone).items()
     }
 
 
 def protected_directions(classifier: ContinualClassifier) -> Directions:
-    method = classifier.state.method()
-    method.before_task(classifier.encoder)
+    method = classifier.state.rule()
+    method.before_task(classifier.backbone)
     if isinstance(method, GPCNS):
         return {name: (operator.basis_IK, False) for name, operator in method.operators().items()}
     assert isinstance(method, DMNSP)

@@ -12,8 +12,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from hf_nullspace.catalog import method_info
 from hf_nullspace.recipe_files import load_recipe
+from hf_nullspace.registry import method_info
 from hf_nullspace.reporting.comparison_tables import HEADINGS
 from hf_nullspace.reporting.published import paper_tables, published, run_following
 from hf_nullspace.reporting.runs import Run, flat_settings, parse_run, spell

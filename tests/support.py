@@ -30,7 +30,7 @@ from transformers import (
 )
 
 from hf_nullspace import ContinualClassifier, split_tasks
-from hf_nullspace.catalog import CONV_NETS, METHODS, PRETRAINED
+from hf_nullspace.registry import CONV_NETS, METHODS, PRETRAINED
 
 ROOT = Path(__file__).parent.parent
 CIFAR100 = Path(os.environ.get("HF_NULLSPACE_CIFAR100", ROOT.parent / "shared/data/cifar100"))
@@ -132,7 +132,7 @@ def colour_tasks():
 
 def start(checkpoint, method="dmnsp", method_args=None, **settings):
     """A classifier that trains and keeps the update, however few and easy its images."""
-    if method == "soft_nullspace":
+    if settings.get("head", METHODS[method].head) == "gaussian":
         method_args = {"min_images": 0, "guard": False} | (method_args or {})
     if method == "adam_nscl" and checkpoint not in CONV_NETS:  # a = 10 leaves a tower this narrow five directions
         method_args = {"a": 100} | (method_args or {})
@@ -142,12 +142,16 @@ def start(checkpoint, method="dmnsp", method_args=None, **settings):
 
 def state_of(classifier):
     """Every tensor that a classifier has learned."""
-    return classifier.encoder.weights() | classifier.state.memory() | classifier.state.head | classifier.state.shared
+    return classifier.backbone.weights() | classifier.state.memory() | classifier.state.head | classifier.state.shared
+
+
+def features_of(classifier, images):
+    return classifier.backbone.read(images).features()
 
 
 def task_of(classifier, index):
     """The `task` argument of `predict`, which only a conv net takes."""
-    return index if classifier.state.is_conv else None
+    return index if classifier.manifest.head.needs_task else None
 
 
 def assert_identical(actual, expected):

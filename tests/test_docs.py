@@ -8,13 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from hf_nullspace import methods
-from hf_nullspace.catalog import METHODS, MethodInfo
 from hf_nullspace.cli import main
 from hf_nullspace.experiment.sweep import expand
 from hf_nullspace.recipe_files import load_recipe
 from tests.stand_in_hub import StandInHub
-from tests.support import ROOT, SIGLIP, photo_folder, python, start
+from tests.support import ROOT, SIGLIP, photo_folder, python
 
 
 def blocks(page, language):
@@ -80,25 +78,6 @@ def test_the_recipe_example(tmp_path):
     (tmp_path / "a.yaml").write_text(*blocks("docs/settings.md", "yaml"))
     values = load_recipe(str(tmp_path / "a.yaml")).values
     assert (values["learning_rate"], values["method_args"]["zeta"], values["label_column"]) == (5e-4, 10, "fine_label")
-
-
-def test_the_contributors_method_blocks_what_it_says(clip, tasks, tmp_path, monkeypatch):
-    source, entry = blocks("CONTRIBUTING.md", "python")
-    (tmp_path / "top_k.py").write_text(source)
-    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])
-    monkeypatch.setitem(METHODS, "top_k", eval(entry, {"MethodInfo": MethodInfo}))
-    for base in (clip, "lenet"):
-        classifier = start(base, "top_k")
-        classifier.learn(tasks[0])
-        classifier.save_pretrained(tmp_path / Path(base).name)
-        method = classifier.state.method()
-        method.before_task(classifier.encoder)
-        before = {name: layer.weight.detach().clone() for name, layer in method.layers.items()}
-        classifier.learn(tasks[1])
-        assert before
-        for name, weight in before.items():
-            change, basis = (method.layers[name].weight - weight).flatten(1).double(), method.memory[f"{name}/basis"]
-            assert basis.shape[1] == 2 and (change @ basis).norm() < 1e-3 * change.norm()
 
 
 def test_the_tables_and_cards_are_those_of_the_committed_results():

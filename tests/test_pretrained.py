@@ -9,7 +9,7 @@ from hf_nullspace.data.cache import decode
 from hf_nullspace.data.sources import load_source
 from hf_nullspace.experiment.run import run
 from hf_nullspace.recipe_files import load_recipe
-from tests.support import CIFAR100, SIGLIP, needs_cifar
+from tests.support import CIFAR100, SIGLIP, features_of, needs_cifar
 
 pytestmark = pytest.mark.pretrained
 
@@ -23,12 +23,13 @@ def test_untrained_adapters_give_siglips_logits(bf16, tolerance):
         expected = AutoModel.from_pretrained(SIGLIP)(**inputs).logits_per_image
 
     classifier = ContinualClassifier.from_base(SIGLIP, bf16=bf16)
-    preprocessing, head = classifier.manifest.preprocessing, classifier.scorer.head_with(names)
+    preprocessing, backbone = classifier.manifest.preprocessing, classifier.backbone
+    head = classifier.state.open_head().with_unseen(backbone.text.embed_names(prompts), backbone.feature_size)
     pixels = decode(images, preprocessing)
     assert (preprocessing(pixels) - inputs["pixel_values"]).abs().mean() * 127.5 < 0.05
-    logits = classifier.scorer.scores(classifier.scorer.features(pixels), head)
+    logits = head.scores(features_of(classifier, images))
     torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
-    alone = classifier.scorer.scores(classifier.scorer.features(pixels[1:2]), head)
+    alone = head.scores(features_of(classifier, images[1:2]))
     torch.testing.assert_close(alone, logits[1:2], atol=1e-3, rtol=0)
 
 

@@ -1,10 +1,10 @@
 import pytest
 
 from hf_nullspace import UsageError
-from hf_nullspace.catalog import with_defaults
-from hf_nullspace.classifier.settings import LEARNING_DEFAULTS
-from hf_nullspace.methods import create_method
+from hf_nullspace.classifier.parts import all_method_args
+from hf_nullspace.config import LEARNING_DEFAULTS
 from hf_nullspace.recipe_files import load_recipe, shipped_recipes
+from hf_nullspace.registry import with_defaults
 
 
 def test_cifar100_has_the_published_order_and_settings():
@@ -24,8 +24,8 @@ def test_paper_recipes_have_their_method_its_settings_and_their_papers_model(nam
     nets = {"split_cifar100": "alexnet", "cifar100_superclass": "lenet", "split_miniimagenet": "resnet18"}
     model = nets.get(benchmark, "openai/clip-vit-base-patch16")
     assert (values["method"], values["model_name_or_path"]) == (method, model)
-    config = create_method(method, with_defaults(method, model, values)["method_args"]).config
-    assert vars(config).items() >= values.get("method_args", {}).items()
+    given = with_defaults(method, model, values)
+    assert all_method_args(method, given["head"], given["method_args"]).items() >= values.get("method_args", {}).items()
 
 
 def test_a_file_extends_a_shipped_recipe_and_flags_come_last(tmp_path):

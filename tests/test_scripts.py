@@ -1,8 +1,5 @@
 import json
 
-import torch
-from safetensors.torch import load_file
-
 from hf_nullspace.experiment.run import run
 from hf_nullspace.recipe_files import load_recipe
 from tests.support import CIFAR100, flags, needs_cifar, python
@@ -27,15 +24,6 @@ def test_the_benchmark_gives_each_row_a_baseline(clip):
     rows = json.loads(python("scripts/benchmark.py", *options, "--json", "--parts", *parts).stdout)["rows"]
     assert {row["baseline"] for row in rows} >= {"stock PEFT", "`pipeline`", "`finetune`", "the authors' way"}
     assert all(row["value"] > 0 and row["baseline_value"] > 0 for row in rows)
-
-
-def test_caching_the_frozen_layers_changes_no_result(checkpoints, tmp_path):
-    settings = {"model_name_or_path": checkpoints["siglip"], "method": "dmnsp", "adapter_layers": [1], "bf16": False}
-    settings |= {"min_crop_area": 1, "max_classes": 4, "num_tasks": 2, "optim": "sgd", "learning_rate": 0.1}
-    run(load_recipe("quickstart", settings | {"output_dir": str(tmp_path / "plain")}))
-    python("scripts/train_late_layers.py", *flags(settings), "--output_dir", tmp_path / "cached")
-    plain, cached = (load_file(tmp_path / name / "model/adapter_model.safetensors") for name in ("plain", "cached"))
-    torch.testing.assert_close(cached, plain)
 
 
 def test_the_few_shot_comparison_has_all_contenders(clip):

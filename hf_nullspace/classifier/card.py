@@ -8,10 +8,10 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
-from hf_nullspace.catalog import method_info
 from hf_nullspace.classifier.notes import METRIC_NAME
 from hf_nullspace.classifier.state import Manifest
 from hf_nullspace.files import shipped
+from hf_nullspace.registry import method_info
 
 _ADAPTER = {
     "network": "A head and any trained adapters on a frozen backbone, whose biases and licence carry over",
@@ -47,7 +47,7 @@ def render_card(manifest: Manifest, location: str) -> str:
         for name, result in measured
     ]
     metadata = ModelCardData(
-        library_name="transformers" if base.is_conv else "peft",
+        library_name="transformers" if manifest.head.needs_task else "peft",
         pipeline_tag="image-classification",
         tags=["hf-nullspace", "continual-learning", method.name],
         base_model=base.hub_id,
@@ -69,8 +69,12 @@ def render_card(manifest: Manifest, location: str) -> str:
         tasks="\n".join(f"task {number}: {_quoted(names)}" for number, names in enumerate(manifest.tasks)),
         results="\n".join(accuracies) or "None was measured on this version of the model.",
         location=_quoted(location),
-        **(_CONV if base.is_conv else _ADAPTER),
-        score_limit=_CONV_LIMIT if base.is_conv else _TEXT_LIMIT if method.scores_by_text else _GAUSSIAN_LIMIT,
+        **(_CONV if manifest.head.needs_task else _ADAPTER),
+        score_limit=_CONV_LIMIT
+        if manifest.head.needs_task
+        else _TEXT_LIMIT
+        if manifest.head.needs_text
+        else _GAUSSIAN_LIMIT,
     )
 
 

@@ -8,35 +8,30 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from tqdm.auto import tqdm
 
-from hf_nullspace.catalog import DEFAULT_CHECKPOINT, DEFAULT_METHOD, method_info, with_defaults
+from hf_nullspace.backbones import backbone_class
+from hf_nullspace.backbones.adapters import settings_of
+from hf_nullspace.backbones.base import Backbone, Blueprint
+from hf_nullspace.backbones.checkpoint import Checkpoint
+from hf_nullspace.backbones.images import Images
 from hf_nullspace.classifier.hub import push_model
+from hf_nullspace.classifier.parts import all_method_args, create_parts, name_of, require_fitting_base
 from hf_nullspace.classifier.report import TaskReport, tally
-from hf_nullspace.classifier.scoring import Scorer
-from hf_nullspace.classifier.settings import (
-    LEARNING_DEFAULTS,
-    Hardware,
-    ModelSettings,
-    check_training,
-    require_fitting_base,
-    training_types,
-)
 from hf_nullspace.classifier.state import Manifest, ModelState, Result
 from hf_nullspace.classifier.storage import open_model, write_model
+from hf_nullspace.config import LEARNING_DEFAULTS, ModelSettings
 from hf_nullspace.data.cache import chunks, decode_fitted, unreadable_message
 from hf_nullspace.data.images import ImageSource, describe, each_image
 from hf_nullspace.data.preprocessing import Preprocessing
-from hf_nullspace.errors import UsageError, require
-from hf_nullspace.methods import create_method
-from hf_nullspace.models.adapter import NullSpaceAdapterConfig
-from hf_nullspace.models.checkpoint import Checkpoint, fingerprint, load_verified
-from hf_nullspace.models.conv_encoder import ConvEncoder
-from hf_nullspace.models.conv_net import ConvNetConfig
-from hf_nullspace.models.encoder import Encoder
+from hf_nullspace.errors import UsageError, first_line, require
+from hf_nullspace.registry import DEFAULT_CHECKPOINT, DEFAULT_METHOD, HEADS, with_defaults
+from hf_nullspace.rules.base import Rule
 from hf_nullspace.runtime.distributed import barrier, rank
+from hf_nullspace.runtime.hardware import Hardware
 from hf_nullspace.runtime.memory import short_of_memory
+from hf_nullspace.runtime.progress import progress_bar
 from hf_nullspace.settings import coerce, field_types, take
+from hf_nullspace.training.arguments import check_training, training_types
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback
@@ -45,18 +40,19 @@ if TYPE_CHECKING:
     from hf_nullspace.data.sources import Data
 
 Prediction = list[dict[str, Any]]
+_TOO_LARGE = "The model does not fit on the device. Free it, choose a smaller model, or set use_cpu."
 
 
 class ContinualClassifier:
-    """A frozen backbone with adapters, or a conv net; a head; and a method's memory of earlier tasks.
+    """A backbone, a head, and a rule's memory of earlier tasks.
 
     Start one with `from_base` or `from_pretrained`.
     """
 
     state: ModelState
 
-    def __init__(self, encoder: Encoder | ConvEncoder, state: ModelState, settings: dict[str, Any]) -> None:
-        self.encoder, self.settings = encoder, settings
+    def __init__(self, backbone: Backbone, state: ModelState, settings: dict[str, Any]) -> None:
+        self.backbone, self.settings = backbone, settings
         self._previous: ModelState | None = None
         self._set(state)
 
@@ -64,47 +60,49 @@ class ContinualClassifier:
     def from_base(
         cls,
         model_name_or_path: str | os.PathLike[str] = DEFAULT_CHECKPOINT,
-        method: str = DEFAULT_METHOD,
+        method: str | Rule = DEFAULT_METHOD,
         method_args: Mapping[str, Any] | None = None,
         model_revision: str | None = None,
+        peft_config: Any = None,
         **settings: Any,
     ) -> "ContinualClassifier":
         """Start a classifier with no classes.
 
         Args:
-            settings: `prompt`, `adapter_*`, `min_crop_area` and any `TrainingArguments` field (docs/settings.md).
+            method: A name, or a rule object, whose settings are taken over.
+            peft_config: Any PEFT config, in place of the method's own adapter.
+            settings: `adapter`, `head`, `prompt`, `image_size`, `adapter_*` and the training keys of docs/settings.md.
         """
+        if isinstance(method, Rule):
+            require(not method.num_tasks, "This method object remembers another model's tasks. Pass a new one.")
+            method_args = asdict(method.config) | dict(method_args or {})
+            method = name_of(method)
+        settings |= settings_of(peft_config) if peft_config is not None else {}
         given = with_defaults(method, model_name_or_path, settings | {"method_args": method_args})
-        learner = create_method(method, given.pop("method_args"))
+        method_args = all_method_args(method, given["head"], given.pop("method_args"))
         settings = coerce(given, field_types(ModelSettings) | training_types())
-        model_settings = take(ModelSettings, settings)
+        model = take(ModelSettings, settings)
         settings = LEARNING_DEFAULTS | check_training(settings)
         hardware = Hardware.choose(settings)
 
         checkpoint = Checkpoint.find(model_name_or_path, model_revision)
-        require_fitting_base(method, checkpoint, asdict(learner.config) | settings)
-        config = model_settings.network(checkpoint, method)
+        require_fitting_base(method, checkpoint, model, method_args | settings)
         preprocessing = Preprocessing.from_processor(checkpoint.load_image_processor())
-        if method_info(method).squashes_images:
+        preprocessing = preprocessing.at_size(model.image_size) if model.image_size else preprocessing
+        if HEADS[model.head].squashes_images:
             preprocessing = replace(preprocessing, resize=preprocessing.size)
-        model = None if checkpoint.is_conv else checkpoint.load_model()
+        with short_of_memory(_TOO_LARGE):
+            blueprint = Blueprint(checkpoint, "", preprocessing, model)
+            backbone = backbone_class(checkpoint).start(blueprint, peft_config, hardware, settings)
+        rule = create_parts(method, model.head, method_args)[0]
+        rule.before_task(backbone)  # a rule that does not fit this adapter says so now
+        rule.release()
         # The number format is the machine's choice, except that a model asked to run in float32 stays so.
-        kept = [*LEARNING_DEFAULTS, *(["bf16"] if settings.get("bf16") is False else [])]
-        manifest = Manifest(
-            base_model=checkpoint,
-            base_fingerprint="" if model is None else fingerprint(model),
-            preprocessing=preprocessing,
-            prompt=model_settings.prompt,
-            method=method,
-            method_args=asdict(learner.config),
-            settings={key: settings[key] for key in kept},
-            head_depth=model_settings.head_depth,
-        )
-        encoder = _encoder(checkpoint, model, config, hardware, settings["seed"])
-        learner.before_task(encoder)  # a method that does not fit these adapters says so now
-        learner.release()
-        state = ModelState(manifest, encoder.config, encoder.weights(), {}, learner.state_dict)
-        return cls(encoder, state, settings)
+        kept = {
+            key: settings[key] for key in [*LEARNING_DEFAULTS, *(["bf16"] if settings.get("bf16") is False else [])]
+        }
+        manifest = Manifest(**vars(backbone.blueprint), method=method, method_args=method_args, settings=kept)
+        return cls(backbone, ModelState(manifest, backbone.config, backbone.weights(), {}, rule.state_dict), settings)
 
     @classmethod
     def from_pretrained(
@@ -126,11 +124,15 @@ class ContinualClassifier:
         settings = LEARNING_DEFAULTS | check_training(stored | settings)
         hardware = Hardware.choose(settings)
         state = state.with_base(base_model)
-        base = state.manifest.base_model
-        model = None if base.is_conv else load_verified(base, manifest.base_model, manifest.base_fingerprint)
-        encoder = _encoder(base, model, state.config, hardware, settings["seed"])
-        classifier = cls(encoder, state, settings)
-        classifier.scorer.require_fitting()
+        with short_of_memory(_TOO_LARGE):
+            backbone = backbone_class(manifest.base_model).load(state.manifest, state.config, hardware, settings)
+        classifier = cls(backbone, state, settings)
+        if state.head:  # a head may score its own way, so it is tried
+            try:
+                shape = state.open_head().scores(torch.ones(1, backbone.feature_size)).shape
+            except (RuntimeError, LookupError, ValueError) as error:
+                raise UsageError(f"The model's head does not fit its network: {first_line(error)}") from error
+            require(shape == (1, len(manifest.classes)), "The model's head does not fit its classes.")
         return classifier
 
     def save_pretrained(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
@@ -172,10 +174,6 @@ class ContinualClassifier:
     @property
     def manifest(self) -> Manifest:
         return self.state.manifest
-
-    @property
-    def scorer(self) -> Scorer:
-        return Scorer(self.encoder, self.state, self.settings.get("per_device_eval_batch_size"))
 
     @property
     def classes(self) -> list[str]:
@@ -222,7 +220,7 @@ class ContinualClassifier:
             heads: For `multitask` on a conv net, the numbers of classes of several tasks that the data holds in order.
             settings: Training settings for this task only, and how to read the data, such as `label_column`.
         """
-        from hf_nullspace.classifier.learning import learn_task
+        from hf_nullspace.classifier.learn import learn_task
         from hf_nullspace.classifier.task_data import TaskData
         from hf_nullspace.data.reading import Reading
 
@@ -236,7 +234,7 @@ class ContinualClassifier:
         start, old = self.state, set(self.classes)
         before = self._pairs(test, old) if test else []
         try:
-            state, report = learn_task(self.scorer, task, settings, callbacks, assess, heads)
+            state, report = learn_task(self.backbone, start, task, settings, callbacks, assess, heads)
             self._set(state)
             report = replace(report, data=[*task.found, *(test.found if test else ())])
             if test:
@@ -279,11 +277,12 @@ class ContinualClassifier:
         """`predict` in constant memory. It yields each image with its classes, or with why it cannot be read."""
         require(self.classes, "The classifier has no classes yet. Call learn first.")
         require(top_k >= 1, f"top_k={top_k} must be at least 1.")
-        classes, scorer, top_k = self.classes, self.scorer, min(top_k, self._candidates(task))
+        classes, state, top_k = self.classes, self.state, min(top_k, self._candidates(task))
         for chunk in chunks(each_image(images)):
             pixels, faults = decode_fitted(chunk, self.manifest.preprocessing)
             tasks = None if task is None else torch.full((len(chunk),), task)
-            scores, ids = scorer.logits(pixels, tasks).double().softmax(-1).topk(top_k)
+            logits_BC = state.logits(Images(self.backbone, chunk, pixels=pixels), None, tasks)
+            scores, ids = logits_BC.double().softmax(-1).topk(top_k)
             for index, (source, *row) in enumerate(zip(chunk, ids.tolist(), scores.tolist(), strict=True)):
                 yield (
                     source,
@@ -312,10 +311,12 @@ class ContinualClassifier:
         groups: dict[int | None, list[int]] = defaultdict(list)
         for row, name in truth.items():
             if among is None or name in among:
-                groups[owners.get(name, max(owners.values(), default=0)) if self.state.is_conv else None].append(row)
+                groups[
+                    owners.get(name, max(owners.values(), default=0)) if self.manifest.head.needs_task else None
+                ].append(row)
         pairs: list[tuple[str, str]] = []
         for task, rows in groups.items():
-            shown = tqdm(rows, "Evaluating", unit="image", leave=False, delay=1, disable=bool(hidden))
+            shown = progress_bar(rows, "Evaluating", not hidden, unit="image")
             best = self.predict((test.images[row] for row in shown), top_k=1, task=task)
             pairs += [(truth[row], answer[0]["label"]) for row, answer in zip(rows, best, strict=True)]
         return pairs
@@ -323,7 +324,7 @@ class ContinualClassifier:
     def _candidates(self, task: int | None) -> int:
         """The number of classes among which a prediction for this task chooses."""
         sizes = self.manifest.task_sizes
-        if not self.state.is_conv:
+        if not self.manifest.head.needs_task:
             require(task is None, "task is for task-incremental models. This one predicts among all its classes.")
             return len(self.classes)
         require(
@@ -335,18 +336,9 @@ class ContinualClassifier:
         return sizes[task or 0]
 
     def _set(self, state: ModelState) -> None:
-        self.encoder.load_weights(state.weights)
+        self.backbone.load_weights(state.weights)
         self.state = state
 
     def _change(self, state: ModelState) -> None:
         self._previous = self.state
         self._set(state)
-
-
-def _encoder(
-    base: Checkpoint, model: Any, config: NullSpaceAdapterConfig | ConvNetConfig, hardware: Hardware, seed: int
-) -> Encoder | ConvEncoder:
-    with short_of_memory("The model does not fit on the device. Free it, choose a smaller model, or set use_cpu."):
-        if isinstance(config, ConvNetConfig):
-            return ConvEncoder(config, hardware.device, hardware.dtype, seed)
-        return Encoder(base, model, config, hardware.device, hardware.dtype, seed)

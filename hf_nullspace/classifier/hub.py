@@ -12,6 +12,8 @@ from tempfile import TemporaryDirectory
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
+from hf_nullspace.backbones.checkpoint import BUNDLED_BASE, Checkpoint, load_verified
+from hf_nullspace.backbones.text import class_prompt
 from hf_nullspace.classifier.card import public_dataset
 from hf_nullspace.classifier.model_files import CARD, MANIFEST
 from hf_nullspace.classifier.notes import Notes
@@ -27,8 +29,6 @@ from hf_nullspace.classifier.storage import (
 )
 from hf_nullspace.errors import UsageError, first_line, require
 from hf_nullspace.files import json_bytes
-from hf_nullspace.models.checkpoint import BUNDLED_BASE, Checkpoint, load_verified
-from hf_nullspace.models.text_head import class_prompt
 from hf_nullspace.runtime.network import NETWORK_ERRORS, hub_or_cache
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class _Repository:
     ) -> "_Repository":
         """Or check that the existing one is as private or public as was asked: the Hub leaves it as it is."""
         require(
-            private or include_base or not _is_bundled(base),
+            private or include_base or not base.is_bundled,
             "The base model is not a Hub repository, so it would be published along with this model. Allow that with "
             "include_base, or name its Hub id with base_model.",
         )
@@ -148,13 +148,13 @@ def _public_files(state: ModelState, repo_id: str, include_images: bool) -> dict
         )
         state = state.without_images()
     manifest, base = state.manifest, state.manifest.base_model
-    prompts = [class_prompt(manifest.prompt, name) for name in manifest.classes]
+    prompts = [class_prompt(manifest.model.prompt, name) for name in manifest.classes]
     for class_id, (old, new) in enumerate(zip(manifest.prompts, prompts, strict=True)):
         if old.endswith(f" {new}"):  # a number tells it from a prompt of the same tokens
             prompts[class_id] = f"{class_id} {new}"
     manifest = replace(
         manifest,
-        base_model=Checkpoint(BUNDLED_BASE, None, base.model_type) if _is_bundled(base) else base,
+        base_model=Checkpoint(BUNDLED_BASE, None, base.model_type) if base.is_bundled else base,
         prompts=prompts,
         results=[replace(result, dataset=public_dataset(result.dataset)) for result in manifest.results],
         last_command="",
@@ -186,16 +186,12 @@ def _newest(own: Notes, repository: _Repository, known: Container[str]) -> Notes
 def _bundled_base(state: ModelState, folder: Path) -> dict[str, Path]:
     """The files of a base model that is not on the Hub, saved anew so that nothing else in its folder goes along."""
     base = state.manifest.base_model
-    if _is_bundled(base):
+    if base.is_bundled:
         logger.warning("The base model is not a Hub repository, so it is uploaded too, under %s/.", BUNDLED_BASE)
-        parts = [load_verified(base, base, state.manifest.base_fingerprint), base.load_image_processor()]
+        parts = [load_verified(base, state.manifest.base_fingerprint), base.load_image_processor()]
         for part in [*parts, *([base.load_tokenizer()] if base.has_text else [])]:
             part.save_pretrained(folder / BUNDLED_BASE)
     return {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-
-
-def _is_bundled(base: Checkpoint) -> bool:
-    return not (base.hub_id or base.is_conv)
 
 
 @contextmanager

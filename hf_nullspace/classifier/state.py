@@ -6,19 +6,25 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from hf_nullspace.catalog import require_head_depth, with_defaults
+from hf_nullspace.backbones.base import Blueprint, Tensors
+from hf_nullspace.backbones.images import Images
+from hf_nullspace.backbones.linear import Linear
+from hf_nullspace.backbones.task_scaling import is_scaling
 from hf_nullspace.classifier.history import History
+from hf_nullspace.classifier.parts import create_parts
 from hf_nullspace.data.names import class_key, require_few_enough
-from hf_nullspace.data.preprocessing import Preprocessing
+from hf_nullspace.data.stored import count_stored
 from hf_nullspace.errors import require, unknown
-from hf_nullspace.methods import create_method
-from hf_nullspace.methods.base import Memory, Method
-from hf_nullspace.models.adapter import NullSpaceAdapterConfig
-from hf_nullspace.models.checkpoint import Checkpoint
-from hf_nullspace.models.conv_net import ConvNetConfig
-from hf_nullspace.models.task_scaling import is_scaling
+from hf_nullspace.heads import head_class
+from hf_nullspace.heads.base import Head
+from hf_nullspace.registry import HEADS, HeadInfo, with_defaults
+from hf_nullspace.rules.base import Rule
+
+HEAD_MEMORY, _BACKBONE_MEMORY = "@head", "@backbone/"
+"""What the keys of those parts' memories start with. All others are the rule's."""
 
 
 @dataclass(frozen=True)
@@ -31,17 +37,12 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class Manifest(Blueprint):
     """All of a model that is not a tensor, apart from its network's config."""
 
-    base_model: Checkpoint
-    base_fingerprint: str
-    preprocessing: Preprocessing
-    prompt: str
     method: str
     method_args: dict[str, Any]
     settings: dict[str, Any]
-    head_depth: float = 0.0
     classes: list[str] = field(default_factory=list)
     """Names by id. Learning never changes an id."""
     prompts: list[str] = field(default_factory=list)
@@ -58,16 +59,19 @@ class Manifest:
     def require_consistent(self) -> None:
         """For one that was read from a file."""
         self.base_model.require_safe()
-        with_defaults(self.method, self.base_model.model_type, {})
-        require_head_depth(self.method, self.head_depth)
-        create_method(self.method, self.method_args)
+        with_defaults(self.method, self.base_model.model_type, {"adapter": self.model.adapter, "head": self.model.head})
+        create_parts(self.method, self.model.head, self.method_args)
         require_few_enough(len(self.classes))
         require(len(self.classes) == len(self.prompts), f"{len(self.classes)} classes, {len(self.prompts)} prompts.")
         require(len(set(map(class_key, self.classes))) == len(self.classes), "two classes have one name.")
         in_tasks = [name for task in self.tasks for name in task]
-        same = in_tasks == self.classes if self.base_model.is_conv else set(in_tasks) == set(self.classes)
+        same = in_tasks == self.classes if self.head.needs_task else set(in_tasks) == set(self.classes)
         require(same, "its tasks do not have its classes.")
         require(all(math.isfinite(result.accuracy) for result in self.results), "an accuracy is not finite.")
+
+    @property
+    def head(self) -> HeadInfo:
+        return HEADS[self.model.head]
 
     @property
     def task_sizes(self) -> list[int]:
@@ -91,53 +95,75 @@ class ModelState:
     """Its tensors are on the CPU, and nothing changes them in place."""
 
     manifest: Manifest
-    config: NullSpaceAdapterConfig | ConvNetConfig
+    config: Any
+    """A PEFT config, a conv net's, or None where nothing in the backbone trains."""
     weights: dict[str, Tensor]
     """The adapter's, or a conv net's trunk."""
     head: dict[str, Tensor]
     """Empty until there is a class."""
-    memory: Callable[[], Memory]
-    """The method's `state_dict`. It is a function, so that predicting need not download it."""
+    memory: Callable[[], Tensors]
+    """What the parts need to go on learning. It is a function, so that predicting need not download it."""
     shared: dict[str, Tensor] = field(default_factory=dict)
     """The part of the head that belongs to no one class."""
     history: History = field(default_factory=History, compare=False)
 
     @property
-    def is_conv(self) -> bool:
-        """A conv net is task-incremental: it has a head for each task, and must be told an image's task."""
-        return self.manifest.base_model.is_conv
-
-    @property
     def differs_by_task(self) -> bool:
-        return self.is_conv or any(map(is_scaling, self.weights))
+        return self.manifest.head.needs_task or any(map(is_scaling, self.weights))
 
-    def method(self) -> Method:
-        method = create_method(self.manifest.method, self.manifest.method_args)
-        method.load_state_dict(self.memory())
-        return method
+    def rule(self) -> Rule:
+        rule = self._parts()[0]
+        rule.load_state_dict({key: tensor for key, tensor in self.memory().items() if not key.startswith("@")})
+        return rule
 
-    def with_method(self, method: Method) -> "ModelState":
-        memory = method.state_dict()
-        size = sum(tensor.nbytes for tensor in method.memory.values())
-        manifest = replace(self.manifest, memory_bytes=size, stored_images=method.stored_images())
+    def open_head(self) -> Head:
+        kind, linear = head_class(self.manifest.model.head), Linear(**self.head) if self.head else None
+        return kind(self._parts()[1], linear, self.shared, lambda: self._memory_under(HEAD_MEMORY))
+
+    def backbone_memory(self) -> Tensors:
+        return self._memory_under(_BACKBONE_MEMORY)
+
+    def with_memory(self, rule: Rule, head: Tensors, backbone: Tensors) -> "ModelState":
+        own = {HEAD_MEMORY + key: t for key, t in head.items()} | {
+            _BACKBONE_MEMORY + key: t for key, t in backbone.items()
+        }
+        size, memory = sum(tensor.nbytes for tensor in (rule.memory | own).values()), rule.state_dict() | own
+        manifest = replace(self.manifest, memory_bytes=size, stored_images=count_stored(rule.memory | head))
         return replace(self, manifest=manifest, memory=lambda: memory)
+
+    def logits(
+        self, images: Images, rows: Tensor | None = None, tasks_B: Tensor | None = None, sizes: list[int] | None = None
+    ) -> Tensor:
+        """By class id, on the CPU, of images that a backbone with these weights has read.
+
+        Args:
+            tasks_B: Each image's task, for a head that needs it.
+            sizes: As for `Head.scores_by_task`.
+        """
+        head, rows = self.open_head(), torch.arange(len(images)) if rows is None else rows
+        if not self.differs_by_task:
+            return head.scores(images.features(rows)).cpu()
+        tasks_B = tasks_B if self.manifest.head.needs_task else None
+        return head.scores_by_task(images, rows, torch.tensor(self.manifest.class_tasks), tasks_B, sizes)
+
+    def _parts(self) -> tuple[Rule, Any]:
+        return create_parts(self.manifest.method, self.manifest.model.head, self.manifest.method_args)
+
+    def _memory_under(self, prefix: str) -> Tensors:
+        return {key.removeprefix(prefix): tensor for key, tensor in self.memory().items() if key.startswith(prefix)}
 
     def without_images(self) -> "ModelState":
         """A model that predicts the same, and holds no training image."""
         if not self.manifest.stored_images:
             return self
-        emptied = self.with_method(create_method(self.manifest.method, self.manifest.method_args))
+        emptied = self.with_memory(self._parts()[0], {}, {})
         return replace(emptied, manifest=replace(emptied.manifest, withheld_images=self.manifest.stored_images))
 
     def with_base(self, base_model: str | os.PathLike[str] | None) -> "ModelState":
         """With the base model in its new place, if it has moved. Whoever loads the weights checks them."""
         if not base_model:
             return self
-        checkpoint = Checkpoint.find(base_model)
-        require(
-            not (self.is_conv or checkpoint.is_conv), "base_model is for pretrained backbones; a conv net has none."
-        )
-        return replace(self, manifest=replace(self.manifest, base_model=checkpoint))
+        return replace(self, manifest=replace(self.manifest, base_model=self.manifest.base_model.moved_to(base_model)))
 
     def with_result(self, result: Result) -> "ModelState":
         return replace(self, manifest=replace(self.manifest, results=[*self.manifest.results, result]))
@@ -168,11 +194,11 @@ class ModelState:
             results=[],
             last_command="",
         )
-        method = self.method()
-        if not manifest.withheld_images:
-            method.forget_class(class_id)
+        rule = self.rule()
+        rule.forget_class(class_id)
+        head_memory = {} if manifest.withheld_images else self.open_head().without_class(class_id)
         head = {key: tensor[kept] for key, tensor in self.head.items()}
-        return replace(self, manifest=manifest, head=head).with_method(method)
+        return replace(self, manifest=manifest, head=head).with_memory(rule, head_memory, self.backbone_memory())
 
     def info(self) -> dict[str, Any]:
         manifest = self.manifest
@@ -183,7 +209,9 @@ class ModelState:
             "base_model": manifest.base_model.name_or_path,
             "base_revision": manifest.base_model.revision,
             "method": manifest.method,
-            "task_incremental": self.is_conv,
+            "adapter": manifest.model.adapter,
+            "head": manifest.model.head,
+            "task_incremental": manifest.head.needs_task,
             "classes": list(manifest.classes),
             "tasks": [list(task) for task in manifest.tasks],
             "stored_images": manifest.stored_images,

@@ -13,13 +13,13 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import EntryNotFoundError
 from pydantic import TypeAdapter
 
+from hf_nullspace.backbones.checkpoint import BUNDLED_BASE, loading
 from hf_nullspace.classifier.history import History
 from hf_nullspace.classifier.model_files import CARD, FILES, MANIFEST, MEMORY, decode_state, encode_state
 from hf_nullspace.classifier.notes import Notes
 from hf_nullspace.classifier.state import ModelState
 from hf_nullspace.errors import UsageError, require
-from hf_nullspace.files import current, is_local, is_path, is_vacant, json_bytes, locked, modes_of, write_together
-from hf_nullspace.models.checkpoint import BUNDLED_BASE, loading
+from hf_nullspace.files import current, is_local, is_vacant, json_bytes, locked, modes_of, write_together
 from hf_nullspace.runtime.network import resolve_commit
 
 _UNDO, _LINEAGE = "undo", "lineage.json"
@@ -206,7 +206,7 @@ def _open_repository(repo_id: str, revision: str | None) -> ModelState:
     state.history.card = card
     base = state.manifest.base_model
     require(
-        base.is_conv or not is_path(base.name_or_path),
+        not base.is_folder,
         f"{repo_id} names a folder of this machine as its base model. Its owner should upload it with `push`.",
     )
     return _with_bundled_base(state, {"name_or_path": repo_id, "revision": commit, "subfolder": BUNDLED_BASE})

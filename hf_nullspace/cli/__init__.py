@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
-from hf_nullspace.catalog import METHODS
 from hf_nullspace.cli import batch
 from hf_nullspace.cli.parser import parse_command
 from hf_nullspace.errors import UsageError
 from hf_nullspace.recipe_files import describe_recipes, load_recipe
+from hf_nullspace.registry import all_methods
 from hf_nullspace.reporting.tables import format_table, printable
 
 
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _list(args: Namespace) -> None:
     methods: list[dict[str, Any]] = [
         {"name": m.name, "description": m.description, "backbones": [*m.backbones], "stores_images": m.stores_images}
-        for m in METHODS.values()
+        for m in all_methods().values()
     ]
     entries = methods if args.what == "methods" else describe_recipes(sweeps=args.what == "sweeps")
     rows = [[entry["name"], entry["description"]] for entry in entries]

@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
+from hf_nullspace.backbones.checkpoint import load_verified
 from hf_nullspace.classifier.classifier import ContinualClassifier
 from hf_nullspace.classifier.hub import push_model
 from hf_nullspace.classifier.storage import (
@@ -17,7 +18,6 @@ from hf_nullspace.data.cache import unreadable_message
 from hf_nullspace.data.walk import images_under
 from hf_nullspace.errors import require
 from hf_nullspace.files import locked
-from hf_nullspace.models.checkpoint import load_verified
 from hf_nullspace.reporting.summaries import evaluation_summary, info_summary
 from hf_nullspace.reporting.tables import closing_table, format_table, printable
 
@@ -99,7 +99,7 @@ def export(args: Namespace) -> Iterator[str]:
 def push(args: Namespace) -> Iterator[str]:
     state = open_model(args.model, args.revision).with_base(args.base_model)
     if args.base_model:  # the upload names it, so it must be the right one
-        load_verified(state.manifest.base_model, state.manifest.base_model, state.manifest.base_fingerprint)
+        load_verified(state.manifest.base_model, state.manifest.base_fingerprint)
     yield push_model(state, args.repo_id, not args.public, args.include_base, None, args.include_images, args.force)
 
 

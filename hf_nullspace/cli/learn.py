@@ -7,19 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hf_nullspace.catalog import DEFAULT_CHECKPOINT, DEFAULT_METHOD
 from hf_nullspace.classifier.classifier import ContinualClassifier
-from hf_nullspace.classifier.settings import Hardware, ModelSettings, training_types
+from hf_nullspace.classifier.parts import all_method_args
 from hf_nullspace.classifier.state import ModelState
 from hf_nullspace.classifier.storage import holds_model, open_model, require_model_or_vacant
 from hf_nullspace.classifier.task_data import TaskData
+from hf_nullspace.config import ModelSettings, RunSettings
 from hf_nullspace.data.reading import Reading
 from hf_nullspace.errors import require
 from hf_nullspace.files import locked
-from hf_nullspace.methods import create_method
-from hf_nullspace.recipe_files import Recipe, RunSettings
+from hf_nullspace.recipe_files import Recipe
+from hf_nullspace.registry import DEFAULT_CHECKPOINT, DEFAULT_METHOD
 from hf_nullspace.runtime.distributed import barrier, rank
+from hf_nullspace.runtime.hardware import Hardware
 from hf_nullspace.settings import coerce, field_types, take
+from hf_nullspace.training.arguments import training_types
 
 logger = logging.getLogger(__name__)
 
@@ -69,16 +71,21 @@ def learn_into(folder: Path, data: str, given: dict[str, Any]) -> Iterator[str]:
 def _require_unchanged(state: ModelState, given: dict[str, Any]) -> None:
     """A script may repeat the flags with which it started a model, but it cannot change them."""
     manifest = state.manifest
-    actual = vars(ModelSettings.of(state)) | {
+    actual = manifest.model.in_use() | {
         "model_name_or_path": manifest.base_model.name_or_path,
         "model_revision": manifest.base_model.revision,
         "method": manifest.method,
         "method_args": manifest.method_args,
     }
     name = given.get("model_name_or_path")
-    if name and not state.is_conv and (base := Path(name).expanduser()).is_dir():
+    if name and manifest.base_model.is_folder and (base := Path(name).expanduser()).is_dir():
         given["model_name_or_path"] = str(base.resolve())
     if "method_args" in given and given.get("method", manifest.method) == manifest.method:
-        given["method_args"] = vars(create_method(manifest.method, manifest.method_args | given["method_args"]).config)
+        given["method_args"] = all_method_args(
+            manifest.method, manifest.model.head, manifest.method_args | given["method_args"]
+        )
     for key, value in given.items():
-        require(value == actual[key], f"The model has {key}={actual[key]!r}, which cannot change to {value!r}.")
+        require(
+            value == actual.get(key, value),
+            f"The model has {key}={actual.get(key)!r}, which cannot change to {value!r}.",
+        )

@@ -3,7 +3,7 @@
 import math
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
@@ -50,7 +50,11 @@ def keep_near(pixels_BHWC: Tensor, device: torch.device) -> Tensor:
 
 
 class TrainingImages(torch.utils.data.Dataset):
-    """A dataset that answers a batch of indices with a finished batch, so its collator is the identity."""
+    """A dataset that answers a batch of indices with a finished batch, so its collator is the identity.
+
+    Args:
+        more: Gives a batch's other entries, from its indices and its `pixel_values`.
+    """
 
     def __init__(
         self,
@@ -59,12 +63,13 @@ class TrainingImages(torch.utils.data.Dataset):
         preprocessing: Preprocessing,
         min_crop_area: float,
         device: torch.device,
+        more: Callable[[list[int], Tensor], dict[str, Tensor]] | None = None,
     ) -> None:
         self.pixels_BHWC = pixels_BHWC.cpu() if device.type == "cpu" else pixels_BHWC
         self.labels_B = labels_B.to(self.pixels_BHWC.device)
         self.preprocessing = preprocessing
         self.min_crop_area = min_crop_area
-        self.device = device
+        self.device, self.more = device, more
 
     def __len__(self) -> int:
         return len(self.labels_B)
@@ -72,7 +77,12 @@ class TrainingImages(torch.utils.data.Dataset):
     def __getitems__(self, indices: list[int]) -> dict[str, Tensor]:
         rows = torch.tensor(indices).to(self.labels_B.device, non_blocking=True)
         pixels, labels = (data[rows].to(self.device, non_blocking=True) for data in (self.pixels_BHWC, self.labels_B))
-        return {"pixel_values": self.preprocessing(pixels, self.min_crop_area), "labels": labels}
+        pixel_values = self.preprocessing(pixels, self.min_crop_area)
+        return {
+            "pixel_values": pixel_values,
+            "labels": labels,
+            **(self.more(indices, pixel_values) if self.more else {}),
+        }
 
     @staticmethod
     def collate(batch: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -4,14 +4,15 @@ Shapes: B images, H × W stored pixels, C channels, S source and T target positi
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from hf_nullspace.errors import require
+from hf_nullspace.errors import UsageError, require
 from hf_nullspace.runtime.precision import exact_products
 
 MAX_SIDE = 1024
@@ -42,19 +43,73 @@ class Preprocessing:
 
     @classmethod
     def from_processor(cls, processor: Any) -> "Preprocessing":
-        """Read the settings of a transformers image processor."""
+        """Read the settings of a transformers image processor, and check that they give what it gives."""
         settings = processor.to_dict()
+        try:
+            found = cls._of_timm(settings["data_config"]) if "data_config" in settings else cls._of_settings(settings)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise UsageError("The checkpoint's image processor does not give images of one fixed size.") from error
+        ramps = [Image.linear_gradient("L").rotate(angle).resize((300, 200)) for angle in (0, 90, 180)]
+        image = Image.merge("RGB", ramps)
+        ours, theirs = found(torch.from_numpy(np.array(found.fit(image)))[None]), processor(image, return_tensors="pt")
+        same = (
+            ours.shape == theirs["pixel_values"].shape
+            and (ours - theirs["pixel_values"]).abs().mean() < ours.std() / 30
+        )
+        require(
+            same, "The checkpoint's image processor does more than resize, crop and normalise, which is not supported."
+        )
+        return found
+
+    @classmethod
+    def _of_settings(cls, settings: dict[str, Any]) -> "Preprocessing":
         size = settings["size"]
-        resize = size.get("shortest_edge") or (size["height"], size["width"])
+        resize: Any = size.get("shortest_edge") or (size["height"], size["width"])
         crop = settings["crop_size"] if settings.get("do_center_crop") else size
-        resample = Image.Resampling(settings["resample"]).name.lower()
-        require(resample in ("bicubic", "bilinear"), f"The checkpoint resizes by {resample}, which is not supported.")
-        require("height" in crop, "The checkpoint's image processor does not give images of one fixed size.")
+        if settings.get("crop_pct") and "height" not in crop:  # ConvNeXt's, which ResNets share
+            crop = {"height": resize, "width": resize}
+            resize = int(resize / settings["crop_pct"]) if resize < 384 else (resize, resize)
         # (factor · x − mean) / std, restated for x / 255.
         gain = 255 * (settings["rescale_factor"] if settings["do_rescale"] else 1)
-        mean, std = (settings["image_mean"], settings["image_std"]) if settings["do_normalize"] else (0, 1)
-        mean, std = (tuple((torch.tensor(v, dtype=torch.float64).expand(3) / gain).tolist()) for v in (mean, std))
-        return cls(resize, (crop["height"], crop["width"]), resample, mean, std)  # type: ignore[arg-type]
+        mean, std = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else (0, 1)
+        mean, std = (torch.tensor(values, dtype=torch.float64).expand(3) for values in (mean, std))
+        std = std * std if settings.get("include_top") else std  # EfficientNet's divides twice
+        smooth = Image.Resampling(settings["resample"]) in (Image.Resampling.BICUBIC, Image.Resampling.LANCZOS)
+        mean, std = (tuple((values / gain).tolist()) for values in (mean, std))
+        return cls(resize, (crop["height"], crop["width"]), "bicubic" if smooth else "bilinear", mean, std)
+
+    @classmethod
+    def _of_timm(cls, config: dict[str, Any]) -> "Preprocessing":
+        size = tuple(config["input_size"][1:])
+        full = tuple(math.floor(side / config["crop_pct"]) for side in size)
+        resize: Any = full if config.get("crop_mode") == "squash" else max(full)
+        resample: Any = "bilinear" if config["interpolation"] == "bilinear" else "bicubic"
+        return cls(resize, size, resample, tuple(config["mean"]), tuple(config["std"]))
+
+    def at_size(self, side: int) -> "Preprocessing":
+        """For square images of this size, of which the crop keeps the same share."""
+        if isinstance(self.resize, int):
+            return replace(self, resize=round(self.resize * side / min(self.size)), size=(side, side))
+        height, width = (round(full * side / kept) for full, kept in zip(self.resize, self.size, strict=True))
+        return replace(self, resize=(height, width), size=(side, side))
+
+    def processor(self) -> Any:
+        """A stock image processor that does the same."""
+        from transformers import BitImageProcessorPil
+
+        sides = ("height", "width")
+        resize = (
+            {"shortest_edge": self.resize}
+            if isinstance(self.resize, int)
+            else dict(zip(sides, self.resize, strict=True))
+        )
+        return BitImageProcessorPil(
+            size=resize,
+            crop_size=dict(zip(sides, self.size, strict=True)),
+            resample=Image.Resampling[self.resample.upper()],
+            image_mean=list(self.mean),
+            image_std=list(self.std),
+        )
 
     def fit(self, image: Image.Image) -> Image.Image:
         """Resize and crop one image to the model's size, exactly as the checkpoint's processor does."""

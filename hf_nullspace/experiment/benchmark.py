@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset, DatasetDict, Features
 
+from hf_nullspace.config import DataSettings
 from hf_nullspace.data.columns import find_image_column, find_label_column, read_labels
 from hf_nullspace.data.reading import Reading, Unlabelled
 from hf_nullspace.data.sources import load_source
@@ -18,46 +19,6 @@ from hf_nullspace.experiment.class_names import benchmark_names, names_in_column
 from hf_nullspace.reporting.tables import printable
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class DataSettings:
-    """docs/settings.md describes each."""
-
-    dataset_name: str = ""
-    dataset_revision: str | None = None
-    image_column: str | None = None
-    label_column: str | None = None
-    class_folders: str | None = None
-    no_label: str | list[str] | None = None
-    name_column: str | None = None
-    train_split: str | None = None
-    test_split: str | None = None
-    resplit_seed: int | None = None
-    rename_classes: dict[str, str] | None = None
-    wordnet_names: list[str] | None = None
-    clean_names: bool = False
-    expected_classes: int | None = None
-    expected_train_images: int | None = None
-    expected_test_images: int | None = None
-    num_tasks: int = 10
-    initial_classes: int | None = None
-    class_order: int | list[int] | list[str] | None = None
-    max_classes: int | None = None
-    max_train_per_class: int | None = None
-    max_eval_per_class: int | None = None
-    validation_per_class: int | None = None
-    split_seed: int = 0
-    eval_batch_statistics: bool = False
-    residual_samples: int = 64
-
-    def __post_init__(self) -> None:
-        require(self.dataset_name, "The recipe has no dataset_name.")
-        for key, seed in {"split_seed": self.split_seed, "resplit_seed": self.resplit_seed or 0}.items():
-            require(0 <= seed < 2**32, f"{key}={seed} must lie in [0, 2**32).")
-        require(self.residual_samples >= 0, f"residual_samples={self.residual_samples} must not be negative.")
-        held = self.validation_per_class
-        require(held is None or held >= 1, f"validation_per_class={held} must be at least 1.")
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from datasets import Dataset
 
+from hf_nullspace.backbones.text import class_prompt
 from hf_nullspace.errors import require, unknown
-from hf_nullspace.models.text_head import class_prompt
 
 
 def are_wordnet_ids(names: Sequence[str]) -> bool:

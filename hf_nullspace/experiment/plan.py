@@ -6,29 +6,22 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hf_nullspace.catalog import DEFAULT_CHECKPOINT, DEFAULT_METHOD, method_info, with_defaults
+from hf_nullspace.backbones.checkpoint import Checkpoint
 from hf_nullspace.classifier.hub import prepare_repo
-from hf_nullspace.classifier.settings import (
-    LEARNING_DEFAULTS,
-    Hardware,
-    ModelSettings,
-    check_training,
-    require_fitting_base,
-    training_arguments,
-    training_types,
-    wants_compiling,
-)
+from hf_nullspace.classifier.parts import all_method_args, require_fitting_base
+from hf_nullspace.config import LEARNING_DEFAULTS, DataSettings, ModelSettings, RunSettings, decides, own_types
 from hf_nullspace.errors import UsageError, require, unknown
-from hf_nullspace.experiment.benchmark import Benchmark, DataSettings, load_benchmark
+from hf_nullspace.experiment.benchmark import Benchmark, load_benchmark
 from hf_nullspace.experiment.class_names import are_wordnet_ids
 from hf_nullspace.experiment.results import has_run_id, holds_run, read_results
 from hf_nullspace.files import is_vacant
-from hf_nullspace.methods import create_method
-from hf_nullspace.models.checkpoint import Checkpoint
-from hf_nullspace.recipe_files import Recipe, RunSettings
+from hf_nullspace.recipe_files import Recipe
+from hf_nullspace.registry import DEFAULT_CHECKPOINT, DEFAULT_METHOD, HEADS, with_defaults
 from hf_nullspace.reporting.runs import flat_settings
 from hf_nullspace.runtime.distributed import rank
-from hf_nullspace.settings import coerce, field_types, take
+from hf_nullspace.runtime.hardware import Hardware
+from hf_nullspace.settings import coerce, take
+from hf_nullspace.training.arguments import check_training, training_arguments, training_types
 
 
 @dataclass(frozen=True)
@@ -61,15 +54,14 @@ def require_known_keys(keys: Iterable[str]) -> None:
 
 
 def setting_types() -> dict[str, Any]:
-    groups = (RunSettings, ModelSettings, DataSettings)
-    return {key: kind for group in groups for key, kind in field_types(group).items()} | training_types()
+    return training_types() | own_types()
 
 
 def _defaults(run: RunSettings) -> dict[str, Any]:
     own = with_defaults(run.method, run.model_name_or_path, {})
-    method_args = asdict(create_method(run.method, own["method_args"]).config)
-    data = asdict(DataSettings("any")) | {"dataset_name": None}
-    return asdict(ModelSettings()) | data | LEARNING_DEFAULTS | own | {"method_args": method_args}
+    own["method_args"] = all_method_args(run.method, own["head"], own["method_args"])
+    model = take(ModelSettings, own).in_use()
+    return model | asdict(DataSettings()) | {"dataset_name": None} | LEARNING_DEFAULTS | own
 
 
 def make_plan(recipe: Recipe) -> Plan:
@@ -80,7 +72,8 @@ def make_plan(recipe: Recipe) -> Plan:
     values = coerce(with_defaults(method, base, values), types)
     upload = take(Upload, values)
     run, model, data = take(RunSettings, values), take(ModelSettings, values), take(DataSettings, values)
-    method_args = asdict(create_method(run.method, run.method_args).config)
+    require(data.dataset_name, "The recipe has no dataset_name.")
+    method_args = all_method_args(run.method, model.head, run.method_args)
     training: dict[str, Any] = LEARNING_DEFAULTS | {"feature_cache": True} | check_training(values)
     # A W&B sweep's agent gives all its runs one command, and each an id.
     trial = f"/{os.environ['WANDB_RUN_ID']}" if {"WANDB_SWEEP_ID", "WANDB_RUN_ID"} <= os.environ.keys() else ""
@@ -93,23 +86,20 @@ def make_plan(recipe: Recipe) -> Plan:
     # A resumed run stays on its commit of the model, wherever the branch has moved since.
     pinned = earlier["model_revision"] if earlier.get("model_name_or_path") == run.model_name_or_path else None
     checkpoint = Checkpoint.find(run.model_name_or_path, run.model_revision or pinned)
-    require_fitting_base(run.method, checkpoint, method_args | training)
-    model.network(checkpoint, run.method)
-    require(checkpoint.is_conv or not data.eval_batch_statistics, "eval_batch_statistics is for the conv nets.")
+    require_fitting_base(run.method, checkpoint, model, asdict(data) | method_args | training)
     run = RunSettings(run.model_name_or_path, checkpoint.revision, run.method, method_args)
     benchmark = load_benchmark(data, recipe.hints)
     require(
-        not (
-            checkpoint.has_text and method_info(run.method).scores_by_text and are_wordnet_ids(benchmark.class_names[0])
-        ),
+        not (HEADS[model.head].needs_text and are_wordnet_ids(benchmark.class_names[0])),
         f"{run.method} scores classes by name, and these are WordNet ids, such as {benchmark.class_names[0][0]}. "
         "Name them with rename_classes, or with one of wordnet_names for each class.",
     )
     num_images = sum(len(task["train"]) for task in benchmark.tasks)
-    training["torch_compile"] = not checkpoint.is_conv and wants_compiling(training, hardware, num_images)
+    training["torch_compile"] = model.adapter != "none" and hardware.wants_compiling(training, num_images)
 
-    config = asdict(run) | asdict(model) | asdict(benchmark.settings) | training | hardware.as_settings()
-    require_same_run(config, output_dir)
+    config = asdict(run) | model.in_use() | asdict(benchmark.settings) | training | hardware.as_settings()
+    defaults = _defaults(run)
+    require_same_run(config, defaults, output_dir)
     if upload.push_to_hub:
         repo_id, private = upload.hub_model_id or output_dir.resolve().name, upload.hub_private_repo is not False
         if rank() == 0:
@@ -119,7 +109,7 @@ def make_plan(recipe: Recipe) -> Plan:
         output_dir.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"Cannot create the output_dir: {error}") from error
-    return Plan(output_dir, benchmark, run, model, training, upload, config, _defaults(run))
+    return Plan(output_dir, benchmark, run, model, training, upload, config, defaults)
 
 
 def _earlier_config(output_dir: Path) -> dict[str, Any]:
@@ -133,14 +123,13 @@ def _earlier_config(output_dir: Path) -> dict[str, Any]:
     return read_results(output_dir)["config"]
 
 
-def require_same_run(config: dict[str, Any], output_dir: Path) -> None:
-    """Compare the settings that decide the result. Logging, compilation and the like may change."""
-    free = training_types().keys() - {*LEARNING_DEFAULTS, "bf16", "fp16"}
-    before, now = flat_settings(_earlier_config(output_dir) or config), flat_settings(config)
+def require_same_run(config: dict[str, Any], defaults: dict[str, Any], output_dir: Path) -> None:
+    """Compare the settings that decide the result. One that the earlier run does not list had its default."""
+    before, now = flat_settings(defaults) | flat_settings(_earlier_config(output_dir) or config), flat_settings(config)
     changes = [
-        f"  {key}: {before.get(key)!r} before, {now.get(key)!r} now"
-        for key in before | now
-        if key not in free and before.get(key) != now.get(key)
+        f"  {key}: {before.get(key)!r} before, {value!r} now"
+        for key, value in now.items()
+        if decides(key) and before.get(key) != value
     ]
     heading = f"{output_dir} holds a run with other settings. Choose another --output_dir, or delete that one."
     require(not changes, "\n".join([heading, *changes]))

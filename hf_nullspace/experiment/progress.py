@@ -7,7 +7,6 @@ from typing import Any
 from tqdm.contrib.logging import logging_redirect_tqdm
 from transformers import TrainerCallback, TrainerState
 
-from hf_nullspace.catalog import method_info
 from hf_nullspace.experiment.plan import Plan
 from hf_nullspace.runtime.progress import progress_bar
 
@@ -18,14 +17,14 @@ _TRAINING_COST = 2
 class RunProgress(TrainerCallback, ExitStack):
     """Counts work in passes over an image. A stage is the first evaluation, or a task with its evaluation."""
 
-    def __init__(self, plan: Plan, lessons: list[range], resumed: bool, show: bool) -> None:
+    def __init__(self, plan: Plan, groups: list[range], resumed: bool, show: bool) -> None:
         ExitStack.__init__(self)
         tasks, sizes = plan.benchmark.tasks, plan.benchmark.test_sizes
-        passes = _TRAINING_COST * plan.training["num_train_epochs"] * method_info(plan.run.method).trains
+        passes = _TRAINING_COST * plan.training["num_train_epochs"]
         # Each stage's training and evaluation.
         self.stages = [] if resumed else [(0, sum(sizes))]
-        for lesson in lessons:
-            self.stages.append((int(passes * sum(len(tasks[t]["train"]) for t in lesson)), sum(sizes[: lesson.stop])))
+        for group in groups:
+            self.stages.append((int(passes * sum(len(tasks[t]["train"]) for t in group)), sum(sizes[: group.stop])))
         self.finished = 0
         layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed} elapsed, {remaining} left"
         work = sum(map(sum, self.stages))

@@ -13,10 +13,10 @@ import psutil
 import torch
 
 from hf_nullspace import __version__
-from hf_nullspace.catalog import method_info
 from hf_nullspace.errors import UsageError, first_line, require
 from hf_nullspace.files import current, json_bytes, write_together
 from hf_nullspace.metrics import summarize
+from hf_nullspace.registry import method_info
 from hf_nullspace.reporting.runs import RESULTS, RESULTS_VERSION
 from hf_nullspace.runtime.distributed import rank, world_size
 from hf_nullspace.settings import dump_yaml

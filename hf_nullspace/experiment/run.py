@@ -8,15 +8,13 @@ from typing import Any
 
 from datasets import concatenate_datasets
 
-from hf_nullspace.catalog import method_info
 from hf_nullspace.classifier.classifier import ContinualClassifier
 from hf_nullspace.classifier.hub import push_model
-from hf_nullspace.classifier.settings import Hardware, training_arguments
 from hf_nullspace.classifier.state import ModelState, Result
 from hf_nullspace.classifier.storage import holds_model, open_model
 from hf_nullspace.data.sources import public_name
 from hf_nullspace.errors import require
-from hf_nullspace.experiment.evaluation import Evaluator, TaskEvaluator
+from hf_nullspace.experiment.evaluation import Evaluator
 from hf_nullspace.experiment.plan import Plan, make_plan, require_same_run
 from hf_nullspace.experiment.progress import RunProgress
 from hf_nullspace.experiment.residuals import residuals
@@ -25,9 +23,12 @@ from hf_nullspace.experiment.tracking import Tracking
 from hf_nullspace.files import locked, write_together
 from hf_nullspace.metrics import step_accuracy
 from hf_nullspace.recipe_files import Recipe
+from hf_nullspace.registry import method_info
 from hf_nullspace.reporting.report import PAGE, run_page
 from hf_nullspace.runtime.distributed import barrier, gathered, rank, world_size
+from hf_nullspace.runtime.hardware import Hardware
 from hf_nullspace.runtime.stopwatch import Stopwatch
+from hf_nullspace.training.arguments import training_arguments
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,9 @@ def run(recipe: Recipe) -> dict[str, Any]:
     plan = make_plan(recipe)
     with locked(plan.output_dir) if rank() == 0 else nullcontext():
         barrier()
-        require_same_run(plan.config, plan.output_dir)  # another may have been there, for which this one waited
+        require_same_run(
+            plan.config, plan.defaults, plan.output_dir
+        )  # another may have been there, for which this one waited
         results = _run_tasks(plan, clock)
     upload = plan.upload
     if upload.push_to_hub and upload.hub_model_id and rank() == 0:
@@ -53,12 +56,12 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
     num_tasks = len(benchmark.tasks)
     # The tasks that each call of `learn` gets.
     joint = method_info(plan.run.method).joint
-    lessons = [range(num_tasks)] if joint else [range(t, t + 1) for t in range(num_tasks)]
+    groups = [range(num_tasks)] if joint else [range(t, t + 1) for t in range(num_tasks)]
 
     classifier, results = _start(plan)
-    done, is_conv = len(results.history) if results else 0, classifier.state.is_conv
+    done = len(results.history) if results else 0
     require(len(set(gathered([done]))) == 1, f"To resume, all machines must share the output_dir {plan.output_dir}.")
-    if done == len(lessons):
+    if done == len(groups):
         logger.info("The run in %s is already finished.", plan.output_dir)
         return read_results(plan.output_dir)
     if done:
@@ -70,8 +73,8 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
     show = rank() == 0 and not plan.training.get("disable_tqdm")
     stopwatch = Stopwatch()
     with stopwatch.measure("eval"):
-        evaluator = (TaskEvaluator if is_conv else Evaluator)(classifier, benchmark, show)
-    progress = RunProgress(plan, lessons[done:], resumed=results is not None, show=show)
+        evaluator = Evaluator(classifier, benchmark, show)
+    progress = RunProgress(plan, groups[done:], resumed=results is not None, show=show)
     with progress, _tracking(plan, results) as tracking:
         if results is None:
             with stopwatch.measure("eval"):
@@ -85,15 +88,19 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
             if zero_shot is not None:
                 logger.info("Zero-shot accuracy on all %d classes: %.1f%%", sum(map(len, results.tasks)), zero_shot)
 
-        for lesson in lessons[done:]:
-            data = concatenate_datasets([benchmark.tasks[task]["train"] for task in lesson])
-            heads = [len(names) for names in benchmark.class_names] if joint and is_conv else None
+        for group in groups[done:]:
+            data = concatenate_datasets([benchmark.tasks[task]["train"] for task in group])
+            heads = (
+                [len(names) for names in benchmark.class_names]
+                if joint and classifier.manifest.head.needs_task
+                else None
+            )
             before = classifier.state
             report = classifier.learn(data, callbacks=[progress, tracking], assess=False, heads=heads, report_to="none")
             stopwatch = Stopwatch(report.seconds)
             with stopwatch.measure("eval"):
-                row, saved_row = evaluator.after(lesson[-1])
-                moved = _residuals(plan, classifier, before, lesson.start)
+                row, saved_row = evaluator.after(group[-1])
+                moved = _residuals(plan, classifier, before, group.start)
             progress.finish_stage()
             results.accuracy_matrix.append(row)
             results.history.append(
@@ -104,26 +111,24 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
                     "residuals": moved,
                     "stored_images": classifier.manifest.stored_images,
                     "state_bytes": classifier.manifest.memory_bytes,
-                    "peak_memory_bytes": peak_memory_bytes(classifier.encoder.device),
+                    "peak_memory_bytes": peak_memory_bytes(classifier.backbone.device),
                 }
             )
             clock = perf_counter()
             # The model goes second: it says how far the run has come, so it must never be ahead of the results.
-            content = results.write(plan.output_dir, classifier.encoder.device)
+            content = results.write(plan.output_dir, classifier.backbone.device)
             tracking.task_ended(content)
-            if lesson == lessons[-1] and rank() == 0:
+            if group == groups[-1] and rank() == 0:
                 page, plots = run_page(content)
                 write_together(plan.output_dir, {PAGE: page})
                 tracking.run_ended(content, plots)
-            accuracy = step_accuracy(saved_row[: lesson.stop], benchmark.test_sizes) or 0.0
+            accuracy = step_accuracy(saved_row[: group.stop], benchmark.test_sizes) or 0.0
             result = Result(
-                public_name(benchmark.settings.dataset_name), accuracy, sum(benchmark.test_sizes[: lesson.stop])
+                public_name(benchmark.settings.dataset_name), accuracy, sum(benchmark.test_sizes[: group.stop])
             )
             classifier.state = classifier.state.with_result(result)
             classifier.save_pretrained(model_dir)
-            logger.info(
-                "Task %d of %d: %.1f%% on %d classes", lesson.stop, num_tasks, accuracy, len(classifier.classes)
-            )
+            logger.info("Task %d of %d: %.1f%% on %d classes", group.stop, num_tasks, accuracy, len(classifier.classes))
     return content
 
 
@@ -135,8 +140,8 @@ def _tracking(plan: Plan, results: Results | None) -> Tracking:
 
 
 def _residuals(plan: Plan, classifier: ContinualClassifier, before: ModelState, task: int) -> dict[str, float] | None:
-    info, samples = method_info(plan.run.method), plan.benchmark.settings.residual_samples
-    if not (task and samples and info.trains and not info.on_features):
+    samples = plan.benchmark.settings.residual_samples
+    if not (task and samples and classifier.backbone.adapts):
         return None
     return residuals(classifier, before, plan.benchmark.tasks[task - 1]["test"], samples)
 
@@ -144,7 +149,7 @@ def _residuals(plan: Plan, classifier: ContinualClassifier, before: ModelState, 
 def _start(plan: Plan) -> tuple[ContinualClassifier, Results | None]:
     model_dir = plan.output_dir / "model"
     if not holds_model(model_dir):
-        return ContinualClassifier.from_base(**asdict(plan.run), **asdict(plan.model), **plan.training), None
+        return ContinualClassifier.from_base(**asdict(plan.run), **plan.model.in_use(), **plan.training), None
     classifier = ContinualClassifier.from_pretrained(model_dir, **plan.training)
     results = Results.resumed(plan.output_dir, 1 if method_info(plan.run.method).joint else len(classifier.tasks))
     require(

@@ -14,9 +14,10 @@ from PIL import Image
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
 
+from hf_nullspace.config import decides
 from hf_nullspace.errors import UsageError, first_line
 from hf_nullspace.reporting.plots import Plot
-from hf_nullspace.reporting.runs import NEUTRAL, SEEDS, digest
+from hf_nullspace.reporting.runs import SEEDS, digest
 
 
 class Tracking(TrainerCallback, AbstractContextManager["Tracking"]):
@@ -85,7 +86,7 @@ def _start_wandb(config: dict[str, Any], run_id: str, name: str | None) -> Any:
     """The environment's choices, such as those of a W&B sweep's agent, come first."""
     import wandb
 
-    shared = {key: value for key, value in config.items() if key not in SEEDS and not key.startswith(NEUTRAL)}
+    shared = {key: value for key, value in config.items() if key not in SEEDS and decides(key)}
     group = f"{config['method']}-{digest(shared)}"
     ours = {"project": "hf-nullspace", "id": run_id, "group": group, "name": f"{group}-seed-{config['seed']}"}
     variables = {"project": "WANDB_PROJECT", "id": "WANDB_RUN_ID", "group": "WANDB_RUN_GROUP", "name": "WANDB_NAME"}

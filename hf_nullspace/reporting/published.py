@@ -5,8 +5,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hf_nullspace.config import decides
 from hf_nullspace.recipe_files import load_recipe
-from hf_nullspace.reporting.runs import NEUTRAL, SEEDS, Run, flat_settings
+from hf_nullspace.reporting.runs import SEEDS, Run, flat_settings
 from hf_nullspace.settings import load_yaml
 
 # A local copy of the data will do, so it is known by its sizes and not by these.
@@ -44,8 +45,10 @@ def _follows(run: Run, recipe: dict[str, Any]) -> bool:
     if any(size and size != recipe.get(key, size) for key, size in sizes.items()):
         return False
     actual, wanted = flat_settings(run.config), flat_settings(run.defaults or {}) | recipe
-    ignored = (*NEUTRAL, *SEEDS, *_WHERE_DATA_LIES, *_BATCH, "model_revision")
-    same = all(actual.get(key) == value for key, value in wanted.items() if not key.startswith(ignored))
+    ignored = (*SEEDS, *_WHERE_DATA_LIES, *_BATCH, "model_revision")
+    same = all(
+        actual.get(key) == value for key, value in wanted.items() if decides(key) and not key.startswith(ignored)
+    )
     return same and run.world_size * _batch(actual) == _batch(wanted)
 
 

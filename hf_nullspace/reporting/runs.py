@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import Field, TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass as checked_dataclass
 
+from hf_nullspace.config import decides
 from hf_nullspace.errors import require
 
 logger = logging.getLogger(__name__)
@@ -27,12 +28,6 @@ _PROTOCOL = (
     *("scramble_pixels", "eval_batch_statistics"),
 )
 SEEDS = ("seed", "data_seed")
-# Prefixes of the settings that do not decide what is learned. Any other keeps two runs from being averaged.
-NEUTRAL = (
-    *("output_dir", "run_name", "report_to", "project", "log", "disable_tqdm", "hub_", "push_to_hub", "expected_"),
-    *("torch_compile", "use_cpu", "ddp_", "dataloader_num_workers", "per_device_eval_batch_size"),
-    *("feature_cache", "residual_samples", "activation_checkpointing"),
-)
 
 
 def flat_settings(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,9 +77,9 @@ class Run:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """All else that decides the result, but for the seeds."""
-        flat = flat_settings(self.config) | {"method": self.method, "world_size": self.world_size}
-        return {
-            key: value for key, value in flat.items() if key not in _PROTOCOL + SEEDS and not key.startswith(NEUTRAL)
+        flat = flat_settings(self.config) | {"method": self.method}
+        return {key: value for key, value in flat.items() if key not in _PROTOCOL + SEEDS and decides(key)} | {
+            "world_size": self.world_size
         }
 
 

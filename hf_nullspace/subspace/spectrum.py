@@ -52,24 +52,37 @@ class Spectrum(NamedTuple):
         return (self.basis_IK * self.sigma_K).mT
 
 
-class RowSum:
-    """Σ zᵀz over rows z that come in batches, on their device. It keeps the rows themselves while they are few."""
+def in_float64(tensor: Tensor) -> Tensor:
+    return (tensor.cpu() if tensor.is_mps else tensor).double()  # MPS has no float64
 
-    def __init__(self, size: int) -> None:
-        self.sum_I = torch.zeros(size, dtype=torch.float64)
+
+class RowSum:
+    """Σ zᵀz over rows z that come in batches, on their device. It keeps the rows themselves while they are few.
+
+    Args:
+        rough: Take each batch's product in float32, which is twice as fast, and blurs the Gram matrix's rank.
+    """
+
+    def __init__(self, size: int, rough: bool = False) -> None:
+        self.sum_I, self._rough = torch.zeros(size, dtype=torch.float64), rough
         self._rows = [torch.zeros(0, size, dtype=torch.float64)]
         self._gram_II: Tensor | None = None
 
     def add(self, rows_NI: Tensor) -> None:
-        rows_NI = (rows_NI.cpu() if rows_NI.is_mps else rows_NI).double()  # MPS has no float64
+        rows_NI = rows_NI.float() if self._rough else in_float64(rows_NI)
         self.sum_I += rows_NI.sum(0).cpu()
-        if self._gram_II is not None:
+        if self._gram_II is not None and self._rough:
+            self._gram_II += in_float64(rows_NI.mT @ rows_NI)
+        elif self._gram_II is not None:
             self._gram_II.addmm_(rows_NI.mT, rows_NI)
-        elif sum(map(len, self._rows)) + len(rows_NI) < len(self.sum_I):
+        elif not self._rough and sum(map(len, self._rows)) + len(rows_NI) < len(self.sum_I):
             self._rows.append(rows_NI.to("cpu", copy=True))
         else:
-            rows_NI = torch.cat([torch.cat(self._rows).to(rows_NI.device), rows_NI])
-            self._gram_II = rows_NI.mT @ rows_NI
+            rows_NI = torch.cat([torch.cat(self._rows).to(rows_NI), rows_NI])
+            self._gram_II = in_float64(rows_NI.mT @ rows_NI)
+
+    def gram(self) -> Tensor:
+        return torch.cat(self._rows).mT @ torch.cat(self._rows) if self._gram_II is None else self._gram_II
 
     def spectrum(self) -> Spectrum:
         if self._gram_II is None:

@@ -11,16 +11,16 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hf_nullspace.errors import require
-from hf_nullspace.methods import create_training_method
-from hf_nullspace.methods.base import Method
-from hf_nullspace.methods.probe import Probe
+from hf_nullspace.rules import rule_for_own_loop
+from hf_nullspace.rules.base import Rule
+from hf_nullspace.rules.probe import Probe
 from hf_nullspace.training.steps import ProjectedSteps
 
 
 class Protection:
     """The handle that `protect` returns."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, method: Method) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer, method: Rule) -> None:
         self.method = method
         self._wrapped = model
         self._model = extract_model_from_parallel(model)
@@ -79,7 +79,7 @@ def _refuse_other_optimizers(steps: ProjectedSteps) -> Callable[[], object]:
     return weakref.finalize(steps, register_optimizer_step_pre_hook(check).remove)
 
 
-def protect(model: nn.Module, optimizer: Optimizer, method: str = "gpcns", **method_args: Any) -> Protection:
+def protect(model: nn.Module, optimizer: Optimizer, method: str | Rule = "gpcns", **method_args: Any) -> Protection:
     """Keep an optimiser's steps out of the directions that earlier tasks need.
 
     Call it before or after `accelerator.prepare`, train as usual, and call the handle's `end_task` after each task.
@@ -87,7 +87,7 @@ def protect(model: nn.Module, optimizer: Optimizer, method: str = "gpcns", **met
 
     Args:
         model: Any model. Its trainable linear and convolution layers are protected.
-        method: A name from `hf-nullspace list methods`.
+        method: A name from `hf-nullspace list methods`, or the `method` of another handle or trainer.
         method_args: The method's settings.
     """
-    return Protection(model, optimizer, create_training_method(method, method_args))
+    return Protection(model, optimizer, rule_for_own_loop(method, method_args))

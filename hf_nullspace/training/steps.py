@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hf_nullspace.backbones.conv.layers import EarlyProjectedLinear
 from hf_nullspace.errors import require
-from hf_nullspace.methods.base import Method
-from hf_nullspace.models.conv_layers import EarlyProjectedLinear
+from hf_nullspace.rules.base import Rule
 from hf_nullspace.runtime.precision import exact_products
 from hf_nullspace.subspace.projector import Projector, project
 
@@ -30,7 +30,7 @@ class ProjectedSteps:
             gradient as they form it.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, method: Method, undisturbed: bool = False) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer, method: Rule, undisturbed: bool = False) -> None:
         self.model, self.method, self._undisturbed = model, method, undisturbed
         self._early: list[EarlyProjectedLinear] = []
         while hasattr(optimizer, "optimizer"):  # accelerate's wrapper, which takes no hooks

@@ -1,25 +1,33 @@
 """`Trainer`, for one task under a method."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import TrainOutput
 
+from hf_nullspace.backbones.task_scaling import is_scaling
+from hf_nullspace.data.cache import whole_batches
 from hf_nullspace.errors import require
-from hf_nullspace.methods import create_training_method
-from hf_nullspace.methods.base import Method, Progress
-from hf_nullspace.methods.probe import Probe, count_examples
-from hf_nullspace.models.task_scaling import is_scaling
+from hf_nullspace.heads.stage import Stage
+from hf_nullspace.rules import rule_for_own_loop
+from hf_nullspace.rules.base import Progress, Rule
+from hf_nullspace.rules.probe import Probe, count_examples
 from hf_nullspace.runtime.distributed import own_share, world_size
+from hf_nullspace.runtime.graphs import CapturedStep
+from hf_nullspace.training.batches import WholeEpochs
 from hf_nullspace.training.steps import ProjectedSteps
 
+# Where batches are whole, a sample up to this size is measured as one, as in the GPCNS paper.
+_MAX_PROBE_BATCH = 512
 _DIVERGED = "Training diverged: {} not finite. Lower the learning rate."
 
 
@@ -36,21 +44,23 @@ class NullSpaceTrainer(Trainer):
     Args:
         method: A method's name, or the `method` of the previous task's trainer.
         method_args: The settings of a method given by name.
+        stage: Set by `ContinualClassifier`, whose loop ends the task itself, once it has settled on the weights.
     """
 
     loss_is_scaled_for_ga = False
-    ends_task = True
     model: nn.Module
+    train_dataset: Any
 
     def __init__(
         self,
         *args: Any,
-        method: str | Method = "gpcns",
+        method: str | Rule = "gpcns",
         method_args: Mapping[str, Any] | None = None,
+        stage: Stage | None = None,
         **kwargs: Any,
     ) -> None:
-        require(isinstance(method, str) or not method_args, "method_args go with a method's name, not with an object.")
-        self.method = create_training_method(method, method_args) if isinstance(method, str) else method
+        self.method, self._stage = rule_for_own_loop(method, method_args), stage
+        self._whole_batches = bool(stage and stage.whole_batches)
         self._steps: ProjectedSteps | None = None
         self._probing = False
         super().__init__(*args, **kwargs)
@@ -61,6 +71,14 @@ class NullSpaceTrainer(Trainer):
         # Several GPUs take one process each. `DataParallel` would hide its replicas from the method's hooks.
         self.args._n_gpu = min(self.args.n_gpu, 1)
         self._train_batch_size = self.args.train_batch_size
+        self._captured = CapturedStep(self._whole_step) if self.can_capture() else None
+
+    def can_capture(self) -> bool:
+        """True for a conv net on one GPU, whose steps are all alike and leave no state but the weights."""
+        args, alone = self.args, self.args.device.type == "cuda" and world_size() == 1
+        plain_sgd = args.optim == "sgd" and not (args.optim_args or args.max_grad_norm or args.fp16)
+        steady = args.lr_scheduler_type == "constant" and args.gradient_accumulation_steps == 1
+        return self._whole_batches and alone and plain_sgd and steady and self.method.has_plain_steps
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         self.method.prepare(self.probe())
@@ -72,12 +90,13 @@ class NullSpaceTrainer(Trainer):
             self._steps = None
         weights = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         require(torch.nn.utils.get_total_norm(weights, math.inf).isfinite(), _DIVERGED.format("the weights are"))
-        if self.ends_task:
+        if not self._stage:
             self.method.end_task(self.probe())
         return output
 
     def probe(self) -> Probe:
-        return Probe(self.model, self._sample_batches, self._probe_loss)
+        logits = (lambda batch: self.model(**self._prepare_inputs(batch))["logits"]) if self._stage else None
+        return Probe(self.model, self._sample_batches, self._probe_loss, logits)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         fresh = self.optimizer is None
@@ -89,7 +108,32 @@ class NullSpaceTrainer(Trainer):
             _scale_rates(optimizer, self.method.rate_factors())
         return optimizer
 
+    def create_scheduler(self, num_training_steps: int, *args: Any, **kwargs: Any) -> Any:
+        """In a stage, warm-up step i of W uses (i + 1) / W of the rate. The stock i / W would waste the first step."""
+        scheduler, stage = super().create_scheduler(num_training_steps, *args, **kwargs), self._stage
+        if stage and isinstance(scheduler, LambdaLR):
+            warmup, epochs = self.args.get_warmup_steps(num_training_steps), self.args.num_train_epochs or 1
+            length = math.ceil(num_training_steps / epochs)
+
+            def rate(stock: Callable[[int], float], step: int) -> float:
+                return stock(step + 1 if step < warmup else step) * stage.rate_in(step // length, epochs)
+
+            self.lr_scheduler = LambdaLR(scheduler.optimizer, [partial(rate, stock) for stock in scheduler.lr_lambdas])
+        return self.lr_scheduler
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        if not self._whole_batches:
+            return super().get_train_dataloader()
+        args, data = self.args, self.train_dataset
+        seed = args.seed if args.data_seed is None else args.data_seed
+        batches = WholeEpochs(len(data), args.train_batch_size, args.dataloader_drop_last, seed)
+        return DataLoader(
+            data, batch_sampler=batches, collate_fn=self.data_collator, num_workers=args.dataloader_num_workers
+        )
+
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        if self._stage and self._stage.features is not None:  # these methods' own code spares no parameter
+            return [name for name, _ in model.named_parameters()]
         return [name for name in super().get_decay_parameter_names(model) if not is_scaling(name)]
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
@@ -98,6 +142,8 @@ class NullSpaceTrainer(Trainer):
         return batches, sum(map(count_examples, batches)) / max(len(batches), 1)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        if self._captured and self.optimizer and self._steps and self._steps.started:
+            return self._captured(inputs, tuple(group["lr"] for group in self.optimizer.param_groups))
         self._tell_progress()
         # A method may watch the first step through hooks, which a compiled graph would skip.
         watched = self._steps and not self._steps.started and self.method.num_tasks
@@ -112,6 +158,8 @@ class NullSpaceTrainer(Trainer):
             return model_loss(model, inputs, return_outputs)
         # Weighing a short micro-batch by its size makes accumulation equal to one large batch.
         weight = count_examples(inputs) / num_items_in_batch if num_items_in_batch else 1
+        if self._stage:
+            inputs = self._stage.extend(inputs, int(self.method.progress.epoch), self.method.progress.steps)
         return self.method.loss(inputs, lambda batch: model_loss(model, batch)) * weight
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -119,7 +167,20 @@ class NullSpaceTrainer(Trainer):
         super().log(logs, *args, **kwargs)
 
     def _gradients_undisturbed(self) -> bool:
-        return False  # a subclass or a callback of the user's may change them
+        """Outside a stage, a subclass or a callback of the user's may change them."""
+        return bool(self._stage) and not self.args.max_grad_norm
+
+    def _whole_step(self, batch: dict[str, Tensor]) -> Tensor:
+        """It leaves no gradient, so the loop's own optimiser step has nothing to do."""
+        assert self.optimizer
+        loss = super().training_step(self.model, batch)
+        self.optimizer.step()
+        self.model.zero_grad()
+        return loss
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        """`Trainer` would pass twice over a conv net's gradients, only to log that. Under fp16, it also unscales."""
+        return grad_norm if self._whole_batches and not self.args.fp16 else super()._get_grad_norm(model, grad_norm)
 
     def _tell_progress(self) -> None:
         state, rate = self.state, self.args.learning_rate
@@ -129,9 +190,6 @@ class NullSpaceTrainer(Trainer):
             state.epoch or 0, state.global_step / max(state.max_steps, 1), rate and now / rate, steps
         )
 
-    def _sample_rows(self, count: int, samples: int | None) -> Tensor:
-        return torch.randperm(count, generator=torch.Generator().manual_seed(self.args.seed))[:samples]
-
     def _sample_batches(self, samples: int | None) -> Iterable[Any]:
         """This process's share of a seeded sample of the training set, which is the same for any number of them."""
         loader = self.get_train_dataloader()
@@ -140,12 +198,18 @@ class NullSpaceTrainer(Trainer):
         if isinstance(dataset, IterableDataset):
             wanted = takewhile(lambda pair: pair[0] * size * world_size() < (samples or math.inf), enumerate(loader))
             return (batch for _, batch in wanted)
-        return self.batches_of(dataset, self._sample_rows(len(dataset), samples), loader.collate_fn)
+        rows = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(self.args.seed))[:samples]
+        return self.batches_of(
+            dataset, rows, loader.collate_fn, _MAX_PROBE_BATCH if samples and self._whole_batches else size
+        )
 
-    def batches_of(self, dataset: Any, rows: Tensor, collate: Any = None) -> Iterable[Any]:
-        """This process's share of the rows, in batches."""
-        sampler, collate = own_share(rows.tolist()), collate or self.data_collator
-        return DataLoader(dataset, self.args.train_batch_size, sampler=sampler, collate_fn=collate)
+    def batches_of(self, dataset: Any, rows: Tensor, collate: Any = None, size: int | None = None) -> Iterable[Any]:
+        """This process's share of the rows. Whole batches stay whole, so their statistics are those of one process."""
+        collate, size = collate or self.data_collator, size or self.args.train_batch_size
+        if self._whole_batches:
+            batches = own_share([batch.tolist() for batch in whole_batches(rows, size)])
+            return DataLoader(dataset, batch_sampler=batches, collate_fn=collate)
+        return DataLoader(dataset, size, sampler=own_share(rows.tolist()), collate_fn=collate)
 
     def _probe_loss(self, batch: Any) -> Tensor:
         """The model's own loss, with no part of the method's."""

@@ -51,13 +51,13 @@ def plain_alexnet() -> nn.Sequential:
 
 def time_authors_way(classifier: ContinualClassifier, task: Dataset, epochs: int) -> float:
     device, preprocessing, method = (
-        classifier.encoder.device,
+        classifier.backbone.device,
         classifier.manifest.preprocessing,
-        classifier.state.method(),
+        classifier.state.rule(),
     )
-    method.before_task(classifier.encoder)
+    method.before_task(classifier.backbone)
     operators = [
-        projector.operator for projector in method.projectors(torch.optim.SGD(classifier.encoder.parameters()))
+        projector.operator for projector in method.projectors(torch.optim.SGD(classifier.backbone.parameters()))
     ]
     trunk, heads = plain_alexnet().to(device), [nn.Linear(2048, 10, bias=False).to(device) for _ in range(10)]
     weights = [layer.weight for layer in trunk if isinstance(layer, nn.Conv2d | nn.Linear)]

@@ -13,8 +13,8 @@ from transformers import SiglipConfig, SiglipImageProcessorPil, SiglipModel
 
 from benchmarks.common import DEVICE, Row, in_own_process, now
 from hf_nullspace import ContinualClassifier
+from hf_nullspace.backbones.checkpoint import Checkpoint
 from hf_nullspace.experiment.results import peak_memory_bytes
-from hf_nullspace.models.checkpoint import Checkpoint
 
 # Enough for the default method to train its adapters.
 _TASK_IMAGES = 250

@@ -9,8 +9,8 @@ from datasets import Dataset
 
 from benchmarks.common import Row, StepClock, load_tasks, now
 from hf_nullspace import ContinualClassifier
-from hf_nullspace.catalog import CONV, METHODS, PRETRAINED
-from hf_nullspace.methods import create_method
+from hf_nullspace.classifier.parts import all_method_args
+from hf_nullspace.registry import CONV, METHODS, PRETRAINED
 
 # CIFAR-100 in 10 tasks, for 4 epochs.
 _PAPER_IMAGES = 4 * 5000
@@ -28,7 +28,7 @@ def step_seconds(classifier: ContinualClassifier, tasks: list[Dataset], warm_up:
 def compared(kind: str, place: str, seconds: Any) -> Iterator[Row]:
     plain = seconds("finetune")
     for name, info in METHODS.items():
-        if kind in info.backbones and info.trains and name not in ("finetune", "multitask"):
+        if kind in info.backbones and info.name != "zero_shot" and name not in ("finetune", "multitask"):
             yield Row(f"A step of `{name}` on {place}", "ms", 1000 * seconds(name), "`finetune`", 1000 * plain)
 
 
@@ -39,7 +39,9 @@ def adapter_methods(options: Namespace) -> Iterator[Row]:
 
     def seconds(method: str) -> float:
         wanted = {"samples": 2, "min_images": 0, "guard": False}
-        method_args = {key: value for key, value in wanted.items() if hasattr(create_method(method).config, key)}
+        method_args = {
+            key: value for key, value in wanted.items() if key in all_method_args(method, METHODS[method].head, {})
+        }
         settings = {"adapter_towers": ["vision"], "per_device_train_batch_size": size, "disable_tqdm": True}
         classifier = ContinualClassifier.from_base(options.model_name_or_path, method, method_args, None, **settings)
         return step_seconds(classifier, tasks, 1, options.steps)

@@ -21,8 +21,8 @@ from transformers import PrinterCallback, Trainer, TrainingArguments, pipeline
 
 from benchmarks.common import DEVICE, Row, StepClock, in_own_process, load_tasks, now
 from hf_nullspace import ContinualClassifier, NullSpaceAdapterConfig
+from hf_nullspace.backbones.checkpoint import Checkpoint
 from hf_nullspace.experiment.results import peak_memory_bytes
-from hf_nullspace.models.checkpoint import Checkpoint
 from hf_nullspace.runtime.precision import has_fast_bf16
 
 WARM_UP_STEPS = 2

@@ -4,7 +4,6 @@ import pytest
 from torch.testing import assert_close
 
 from hf_nullspace import ContinualClassifier, UsageError, undo_last_change
-from hf_nullspace.catalog import METHODS
 from tests.support import ON_PRETRAINED, assert_identical, scores, start, state_of
 
 
@@ -38,7 +37,7 @@ def test_a_removed_class_is_gone_and_can_be_learned_again(classifier, tasks):
     if classifier.manifest.method != "proof":  # whose classes attend to one another
         assert_close(scores(classifier, images).double(), rest / rest.sum(1, keepdim=True), atol=1e-4, rtol=0)
 
-    if METHODS[classifier.manifest.method].on_features:
+    if not classifier.manifest.head.extends_classes:
         with pytest.raises(UsageError, match=r"\['red'\] already"):
             classifier.learn(tasks[0])
     classifier.learn(tasks[0]["train"].filter(bool, input_columns="label"))

@@ -7,7 +7,7 @@ from datasets import ClassLabel
 from transformers import AutoImageProcessor, AutoModel, AutoTokenizer, TrainerCallback
 
 from hf_nullspace import ContinualClassifier, UsageError
-from tests.support import COLOURS, assert_identical, colours, photo_folder, scores, start, state_of
+from tests.support import COLOURS, assert_identical, colours, features_of, photo_folder, scores, start, state_of
 
 
 def test_zero_shot_scores_are_the_checkpoints_own(checkpoint):
@@ -114,9 +114,9 @@ def test_speed_and_memory_settings_learn_the_same(method, settings, clip, tasks)
     plain, other = start(clip, method, **exact), start(clip, method, **exact | settings)
     for task in tasks[:2]:
         plain.learn(task), other.learn(task)
-    torch.testing.assert_close(other.encoder.weights(), plain.encoder.weights(), atol=1e-4, rtol=0)
-    pixels = torch.randint(256, (2, 32, 32, 3), dtype=torch.uint8)
-    torch.testing.assert_close(other.scorer.features(pixels), plain.scorer.features(pixels), atol=1e-3, rtol=0)
+    torch.testing.assert_close(other.backbone.weights(), plain.backbone.weights(), atol=1e-4, rtol=0)
+    images = tasks[2]["test"]["image"][:2]
+    torch.testing.assert_close(features_of(other, images), features_of(plain, images), atol=1e-3, rtol=0)
 
 
 def test_classes_whose_prompts_tokenize_alike_are_told_apart(clip, tasks):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_nullspace import UsageError
-from hf_nullspace.catalog import METHODS
+from hf_nullspace.registry import METHODS
 from tests.contract.worker import ADAPTER_CASES
 from tests.support import photo_folder, python, scores, start
 
@@ -33,7 +33,7 @@ def test_every_method_and_backbone_gives_the_same_scores_without_the_package(che
         classifier.state.head["weight"].add_(
             0.1 * torch.randn_like(classifier.state.head["weight"])
         )  # and all features
-        classifier.encoder.load_weights(adapter)
+        classifier.backbone.load_weights(adapter)
         folder = tmp_path / f"{method}_{family}"
         classifier.export(folder)
         expected[folder] = scores(classifier, images)

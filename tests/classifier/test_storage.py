@@ -39,7 +39,7 @@ def saved(learned, tmp_path):
 def test_a_moved_model_predicts_the_same_without_its_text_tower(learned, saved, tasks, tmp_path):
     assert sorted(path.name for path in saved.iterdir()) == sorted(["README.md", "config.json", "lineage.json", *FILES])
     loaded = ContinualClassifier.from_pretrained(saved.rename(tmp_path / "moved"))
-    del loaded.encoder.base.text_model
+    del loaded.backbone.base.text_model
     images = tasks[0]["test"]["image"]
     assert loaded.predict(images) == learned.predict(images)
 
@@ -55,7 +55,7 @@ def test_stock_peft_loads_the_adapter(learned, saved, clip):
         PeftModel.from_pretrained(AutoModel.from_pretrained(clip), saved),
         AutoPeftModel.from_pretrained(saved),
     ):
-        assert_identical(get_peft_model_state_dict(model), learned.encoder.weights())
+        assert_identical(get_peft_model_state_dict(model), learned.backbone.weights())
 
 
 def test_a_model_with_no_classes_saves_and_loads(clip, tmp_path):
@@ -78,7 +78,7 @@ def test_a_missing_or_cut_file_is_named(name, fault, saved, tasks):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "Upgrade the package"),
+        ({"format_version": 99}, "Upgrade the package"),
         ({"classes": 3}, "damaged: classes"),
         ({"classes": ["a"]}, "1 classes"),
     ],
@@ -98,7 +98,7 @@ def test_the_base_model_may_move_but_not_change(learned, saved, clip, tmp_path):
     nudged.text_model.encoder.layers[1].mlp.fc1.weight.data[32, 16] += 1e-4
     nudged.save_pretrained(tmp_path / "base")
     for base in (other, tmp_path / "base"):
-        with pytest.raises(UsageError, match=f"trained on {clip}.*now at {base} differ"):
+        with pytest.raises(UsageError, match=f"trained on weights .*now at {base} differ"):
             ContinualClassifier.from_pretrained(saved, base_model=base)
 
 
@@ -122,8 +122,8 @@ def test_no_token_is_saved_and_the_card_has_no_local_path(saved, clip):
 
 def test_a_model_asked_for_float32_stays_in_float32(clip, tmp_path):
     start(clip, bf16=False).save_pretrained(tmp_path)
-    assert ContinualClassifier.from_pretrained(tmp_path).encoder.dtype == torch.float32
-    assert ContinualClassifier.from_pretrained(tmp_path, bf16=True).encoder.dtype == torch.bfloat16
+    assert ContinualClassifier.from_pretrained(tmp_path).backbone.dtype == torch.float32
+    assert ContinualClassifier.from_pretrained(tmp_path, bf16=True).backbone.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("seed", range(20))

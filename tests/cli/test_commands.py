@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from hf_nullspace.catalog import METHODS
+from hf_nullspace.backbones.checkpoint import Checkpoint
 from hf_nullspace.cli import main
 from hf_nullspace.cli.parser import parse_settings
-from hf_nullspace.models.checkpoint import Checkpoint
+from hf_nullspace.registry import METHODS
 from tests.support import QUICK, flags, python
 
 
@@ -63,7 +63,7 @@ def test_train_prints_the_table_on_stdout_and_progress_on_stderr(settings):
         ({"report_to": "wanbd"}, "wanbd"),
         ({"method": "dmsnp"}, "Did you mean 'dmnsp'"),
         ({"method_args.zetta": 1}, "Did you mean 'zeta'"),
-        ({"method_args.p": 5}, "for 1% write 0.01"),
+        ({"method_args.p": 5}, "for 5% write 0.05"),
         ({"model_name_or_path": "./absent"}, "model folder './absent' does not exist"),
         ({"model_name_or_path": "not a model"}, "Cannot load the model 'not a model'"),
         ({"dataset_name": "./absent"}, "dataset folder './absent' does not exist"),

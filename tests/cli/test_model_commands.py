@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from hf_nullspace.catalog import METHODS
+from hf_nullspace.registry import METHODS
 from tests.support import ON_PRETRAINED, everything_in, photo_folder, python
 
 
@@ -85,8 +85,8 @@ def test_evaluate_counts_unknown_classes_as_wrong(command, model, tmp_path):
         ("learn model one/absent", "does not exist"),
         ("learn fresh one/absent --from model", "does not exist"),
         ("learn model two --method dmnsp", "cannot change to 'dmnsp'"),
-        ("learn model two --method_args.softness 5", "cannot change"),
-        ("learn model two --adapter_bottleneck 5", "adapter_bottleneck=64"),
+        ("learn model two --method_args.input_softness 5", "cannot change"),
+        ("learn model two --adapter_bottleneck 5", "adapter_bottleneck=16"),
         ("learn model two --from model", "holds one already"),
         ("learn model two --eval_dat one", "Did you mean 'eval_data'"),
         ("learn model", "Expected MODEL DATA"),

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from hf_nullspace import ContinualClassifier
-from hf_nullspace.catalog import METHODS
-from hf_nullspace.methods import create_method
+from hf_nullspace.registry import METHODS
+from hf_nullspace.rules import create_rule
 from tests.contract.worker import CASES, EXACT, EXACT_CASES, narrow_alexnet
 from tests.support import assert_identical, launch_two, python, start, state_of, task_of
 
@@ -58,8 +58,8 @@ def two_ranks(checkpoints, tmp_path_factory):
 
 @every_method
 def test_its_settings_survive_json(method):
-    config = create_method(method).config
-    assert create_method(method, json.loads(json.dumps(asdict(config)))).config == config
+    config = create_rule(method).config
+    assert create_rule(method, json.loads(json.dumps(asdict(config)))).config == config
 
 
 @every_case
@@ -76,7 +76,7 @@ def test_a_save_and_a_new_process_between_tasks_change_nothing(method, family, u
 def test_another_seed_gives_another_result(method, family, unbroken, checkpoints, tasks):
     other = start(checkpoints[family], method, seed=1)
     other.learn(tasks[0], assess=False)
-    assert torch.equal(unbroken(method, family).first_head, head_of(other)) != METHODS[method].trains
+    assert torch.equal(unbroken(method, family).first_head, head_of(other)) != (method != "zero_shot")
 
 
 @every_case
@@ -89,7 +89,7 @@ def test_two_processes_end_with_identical_weights(method, family, two_ranks):
 @pytest.mark.parametrize(("method", "family"), EXACT_CASES)
 def test_two_processes_match_one_with_the_same_global_batch(method, family, two_ranks, unbroken):
     shared = load_file(two_ranks / f"{method}-{family}-exact-0")
-    alone = unbroken(method, family, **EXACT).encoder.weights()
+    alone = unbroken(method, family, **EXACT).backbone.weights()
     torch.testing.assert_close({name: shared[name] for name in alone}, alone, atol=1e-3, rtol=0)
 
 

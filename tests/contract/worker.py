@@ -13,20 +13,20 @@ from accelerate import Accelerator
 from safetensors.torch import save_file
 
 from hf_nullspace import ContinualClassifier, protect
-from hf_nullspace.catalog import CONV, METHODS, PRETRAINED
-from hf_nullspace.models.conv_trunks import ARCHITECTURES
+from hf_nullspace.backbones.conv.trunks import ARCHITECTURES
+from hf_nullspace.registry import CONV, METHODS, PRETRAINED
 from hf_nullspace.runtime.distributed import rank, shut_down, world_size
 from tests.support import FAMILIES, VISION_ONLY, colour_tasks, start, state_of
 
 CASES = [
     (name, family)
     for name, info in METHODS.items()
-    for kind, families in {PRETRAINED: FAMILIES + VISION_ONLY * (not info.scores_by_text), CONV: ["alexnet"]}.items()
+    for kind, families in {PRETRAINED: FAMILIES + VISION_ONLY * (info.head == "gaussian"), CONV: ["alexnet"]}.items()
     for family in families * (kind in info.backbones)
 ]
 ADAPTER_CASES = [case for case in CASES if case[1] != "alexnet"]
 # Batch statistics, attention over the batch and random draws all depend on how a batch is shared out.
-EXACT_CASES = [case for case in ADAPTER_CASES if not METHODS[case[0]].on_features and "moe" not in case[0]]
+EXACT_CASES = [case for case in ADAPTER_CASES if METHODS[case[0]].adapter == "bottleneck" and "moe" not in case[0]]
 EXACT = {"bf16": False, "adapter_dropout": 0, "min_crop_area": 1, "learning_rate": 1e-3}
 
 

@@ -6,12 +6,11 @@ import torch
 from datasets import ClassLabel, Dataset, Features, Image, Value
 
 from hf_nullspace import ContinualClassifier, UsageError
-from hf_nullspace.data.cache import decode
 from hf_nullspace.data.splits import resolve_order, split_by_permutation
 from hf_nullspace.experiment.plan import make_plan
 from hf_nullspace.experiment.run import run
 from hf_nullspace.recipe_files import load_recipe, shipped_recipes
-from tests.support import QUICK, colour_image
+from tests.support import QUICK, colour_image, features_of
 
 METHODS = [
     "moe4adapters",
@@ -152,9 +151,9 @@ def test_residuals_are_the_weight_change_on_the_last_tasks_inputs(clip, colours_
     assert free[0] is None and len(free[1]) == 6 and sum(protected[1].values()) < sum(free[1].values())
 
     old, new = (ContinualClassifier.from_pretrained(tmp_path / "finetune" / name) for name in ("model/undo", "model"))
-    before, after, seen = old.encoder.base.get_submodule(layer), new.encoder.base.get_submodule(layer), []
+    before, after, seen = old.backbone.base.get_submodule(layer), new.backbone.base.get_submodule(layer), []
     before.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0]))
-    old.scorer.features(decode(make_plan(recipes[0]).benchmark.tasks[0]["test"]["image"], old.manifest.preprocessing))
+    features_of(old, make_plan(recipes[0]).benchmark.tasks[0]["test"]["image"])
     inputs = torch.cat(seen)
     assert free[1][layer] == pytest.approx(
         float((inputs @ (after.weight - before.weight).detach().T).norm() / inputs.norm()), rel=1e-3

@@ -86,7 +86,7 @@ def test_scrambled_pixels_are_a_named_setting(train, tmp_path):
     scrambled = train("cifar100_superclass/gpcns", max_eval_per_class=20, scramble_pixels=True, **small)
     assert true["tasks"][0] == ["beaver", "dolphin", "otter", "seal", "whale"] and not true["config"]["scramble_pixels"]
     assert true["accuracy_matrix"] != scrambled["accuracy_matrix"]
-    assert ContinualClassifier.from_pretrained(tmp_path / "out/model").encoder.trunk.scramble
+    assert ContinualClassifier.from_pretrained(tmp_path / "out/model").backbone.trunk.scramble
 
 
 def test_miniimagenet_runs_on_a_stand_in_with_the_hubs_columns(train, tmp_path):

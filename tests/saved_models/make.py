@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from hf_nullspace.backbones.checkpoint import BUNDLED_BASE
 from hf_nullspace.classifier.model_files import FORMAT_VERSION
 from hf_nullspace.classifier.storage import write_model
-from hf_nullspace.models.checkpoint import BUNDLED_BASE
 from tests.support import ON_PRETRAINED, colour_tasks, save_tiny_checkpoint, scores, start, task_of
 
 SMALL = {"adapter_layers": [1], "adapter_bottleneck": 2}
@@ -28,9 +28,9 @@ def write(folder):
         for task in tasks[:2]:
             classifier.learn(task["train"].select(range(4)))
         state = classifier.state
-        if state.is_conv:
+        if state.manifest.head.needs_task:
             state = replace(state, weights={key: compressible(t) for key, t in state.weights.items()})
-            classifier.encoder.load_weights(state.weights)
+            classifier.backbone.load_weights(state.weights)
         else:  # no path of the machine that made it
             unplaced = replace(state.manifest.base_model, name_or_path=BUNDLED_BASE)
             state = replace(state, manifest=replace(state.manifest, base_model=unplaced))

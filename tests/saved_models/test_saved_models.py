@@ -8,11 +8,10 @@ import pytest
 import torch
 
 from hf_nullspace import ContinualClassifier
-from hf_nullspace.classifier.model_files import FORMAT_VERSION
 from tests.support import scores, task_of
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", [1])
 def test_each_kind_of_model(version, tasks, tmp_path, subtests):
     shutil.unpack_archive(Path(__file__).with_name(f"format_{version}.tar.xz"), tmp_path, filter="data")
     images = sorted(tmp_path.glob("*.png"))

@@ -8,11 +8,11 @@ import torch
 from transformers import TrainerCallback
 
 from hf_nullspace import ContinualClassifier, UsageError
-from hf_nullspace.catalog import METHODS, PRETRAINED
+from hf_nullspace.backbones.pretrained import PretrainedBackbone
 from hf_nullspace.classifier import storage
 from hf_nullspace.classifier.model_files import encode_state
 from hf_nullspace.classifier.storage import open_model
-from hf_nullspace.models.encoder import Encoder
+from hf_nullspace.registry import METHODS, PRETRAINED
 from tests.stand_in_hub import StandInHub
 from tests.support import QUICK, assert_identical, everything_in, flags, python, start, state_of
 
@@ -77,7 +77,7 @@ class Poison(TrainerCallback):
                 parameter.data.fill_(torch.nan)
 
 
-@pytest.mark.parametrize("method", [name for name, info in METHODS.items() if info.trains])
+@pytest.mark.parametrize("method", [name for name, info in METHODS.items() if info.name != "zero_shot"])
 def test_a_loss_that_turns_nan_stops_the_task_and_changes_nothing(method, clip, tasks):
     classifier = start(clip if PRETRAINED in METHODS[method].backbones else "lenet", method, max_steps=2)
     classifier.learn(tasks[0], assess=False)
@@ -88,12 +88,12 @@ def test_a_loss_that_turns_nan_stops_the_task_and_changes_nothing(method, clip, 
 
 
 def test_a_run_that_diverges_keeps_its_last_save(command, clip, colours_on_disk, monkeypatch):
-    features = Encoder.image_features
+    features = PretrainedBackbone._embed
 
-    def failing(self, pixel_values):
-        return features(self, pixel_values) * (torch.nan if Path("out/model").exists() else 1)
+    def failing(self, pixel_values, *args):
+        return features(self, pixel_values * (torch.nan if Path("out/model").exists() else 1), *args)
 
-    monkeypatch.setattr(Encoder, "image_features", failing)
+    monkeypatch.setattr(PretrainedBackbone, "_embed", failing)
     settings = QUICK | {"model_name_or_path": clip, "dataset_name": colours_on_disk, "num_tasks": 3}
     for method in ("soft_nullspace", "dmnsp", "rapf"):
         words = flags(settings | {"method": method, "feature_cache": False, "output_dir": "out"})
@@ -106,16 +106,16 @@ def test_a_run_that_diverges_keeps_its_last_save(command, clip, colours_on_disk,
 )
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_running_out_of_memory_names_the_setting_to_lower(device, training, setting, command, clip, monkeypatch):
-    features = Encoder.image_features
+    features = PretrainedBackbone._embed
 
-    def greedy(self, pixel_values):
-        if self.training == training:
+    def greedy(self, pixel_values, *args):
+        if self.training == training and pixel_values.any():
             if device == "cuda":
                 raise torch.OutOfMemoryError("CUDA out of memory.")
             torch.empty(2**60, dtype=torch.uint8)
-        return features(self, pixel_values)
+        return features(self, pixel_values, *args)
 
-    monkeypatch.setattr(Encoder, "image_features", greedy)
+    monkeypatch.setattr(PretrainedBackbone, "_embed", greedy)
     method = "dmnsp" if training else "soft_nullspace"
     error = command("learn", "new", "one", "--model_name_or_path", clip, "--method", method, status=2).err
     assert f"Out of memory. Lower {setting}" in error

@@ -14,8 +14,8 @@ from PIL import Image, ImageOps
 from transformers import AutoModel
 
 from hf_nullspace import ContinualClassifier, UsageError
-from hf_nullspace.catalog import METHODS, PRETRAINED
 from hf_nullspace.data import names
+from hf_nullspace.registry import METHODS, PRETRAINED
 from tests.support import (
     COLOURS,
     colour_image,
@@ -60,7 +60,7 @@ def test_ids_stay_and_another_spelling_is_the_same_class_or_is_refused(method, c
     classifier.learn(photo_folder(tmp_path / "1", {"café": "red", "dog": "green", "fox": "blue"}, 2), assess=False)
     classifier.learn(photo_folder(tmp_path / "2", {"ant": "black", "bee": "yellow"}, 2), assess=False)
     more = photo_folder(tmp_path / "3", {" Dog ": "green", unicodedata.normalize("NFD", "CAFÉ"): "red"}, 2)
-    if METHODS[method].on_features or classifier.state.is_conv:
+    if METHODS[method].head in ("rapf", "clap4clip", "proof") or classifier.manifest.head.needs_task:
         with pytest.raises(UsageError, match="cannot add images"):
             classifier.learn(more)
     else:
@@ -210,7 +210,7 @@ def test_names_stay_text_in_prompts_cards_and_the_terminal(command, clip):
     classifier = ContinualClassifier.from_pretrained("model")
     prompts = dict(zip(classifier.classes, classifier.manifest.prompts, strict=True))
     assert prompts == {name: f"a bad photo of a {name.replace('_', ' ')}." for name in classes}
-    assert (classifier.encoder.tokenize([prompts["<s>"]]) == 2).sum() == 1
+    assert (classifier.backbone.tokenize([prompts["<s>"]]) == 2).sum() == 1
     outside_code = "".join(ModelCard.load("model/README.md").text.split("\n```")[::2])
     assert not any(name in outside_code for name in classes)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from hf_nullspace.models.checkpoint import Checkpoint
+from hf_nullspace.backbones.checkpoint import Checkpoint
 from tests.support import assert_identical
 
 CLEAN = "method: gpcns\nnum_tasks: 2\nlearning_rate: 0.01\nnum_train_epochs: 1\nmethod_args: {epsilon: 0.9}\n"

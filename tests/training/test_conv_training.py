@@ -6,11 +6,9 @@ import torch
 from torch.testing import assert_close
 from transformers import TrainerCallback, TrainerControl
 
-from hf_nullspace import UsageError
+from hf_nullspace import NullSpaceTrainer, UsageError
 from hf_nullspace.runtime import graphs
-from hf_nullspace.training.conv_trainer import ConvTrainer
 from hf_nullspace.training.plateau import Plateau
-from hf_nullspace.training.task_trainer import TaskTrainer
 from tests.support import assert_identical, colours, start, state_of
 
 
@@ -87,7 +85,7 @@ def two_tasks(method, tasks, **settings):
 @pytest.mark.parametrize("method", ["gpcns", "trgp+gpcns"])
 def test_the_cheap_forms_give_the_plain_result(method, tasks, monkeypatch):
     fast = two_tasks(method, tasks, max_steps=2)
-    monkeypatch.setattr(TaskTrainer, "_gradients_undisturbed", lambda self: False)
+    monkeypatch.setattr(NullSpaceTrainer, "_gradients_undisturbed", lambda self: False)
     assert_close(two_tasks(method, tasks, max_steps=2).state.weights, fast.state.weights, atol=2e-5, rtol=1e-3)
 
 
@@ -95,7 +93,7 @@ def test_whole_steps_on_static_batches_give_the_loops_result(tasks, monkeypatch)
     """All of the GPU's path but the graph itself, whose stand-in runs the recorded function again."""
     settings = {"per_device_train_batch_size": 5, "num_train_epochs": 4, "validation_share": 0.2, "patience": 1}
     plain, recorded = two_tasks("gpcns", tasks, **settings), []
-    monkeypatch.setattr(ConvTrainer, "can_capture", lambda self: True)
+    monkeypatch.setattr(NullSpaceTrainer, "can_capture", lambda self: True)
     monkeypatch.setattr(graphs, "capture", lambda function: recorded.append(function) or function)
     assert_identical(state_of(two_tasks("gpcns", tasks, **settings)), state_of(plain))
     assert len(recorded) >= 4  # two shapes of batch in each task

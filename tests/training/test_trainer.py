@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from hf_nullspace import NullSpaceTrainer, UsageError, protect
-from hf_nullspace.methods.base import Method
+from hf_nullspace.rules.base import Rule
 from tests.support import assert_identical
 
 
@@ -117,7 +117,7 @@ def test_callbacks_evaluation_and_streams_work(arguments):
 
 
 def test_a_method_can_change_the_loss(arguments):
-    class Ascend(Method):
+    class Ascend(Rule):
         def loss(self, batch, loss_fn):
             return -loss_fn(batch)
 

@@ -1,0 +1,177 @@
+"""The one task loop. It calls a backbone, a head and a rule, and none of them calls it.
+
+It is apart so that predicting imports neither `Trainer` nor `datasets`.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import TrainerCallback
+
+from hf_nullspace.backbones.base import Backbone, Tensors
+from hf_nullspace.backbones.conv.net import task_columns
+from hf_nullspace.backbones.task import Task
+from hf_nullspace.backbones.weights import not_finite
+from hf_nullspace.classifier.report import MIN_TRIAL_IMAGES, TaskReport, tally
+from hf_nullspace.classifier.state import Manifest, ModelState
+from hf_nullspace.classifier.task_data import TaskData
+from hf_nullspace.data.names import require_few_enough
+from hf_nullspace.errors import require
+from hf_nullspace.heads.base import Head, Outcome, Trial
+from hf_nullspace.registry import method_info
+from hf_nullspace.rules.base import Place, Rule
+from hf_nullspace.rules.probe import Probe
+from hf_nullspace.runtime.distributed import own_share, rank
+from hf_nullspace.runtime.memory import short_of_memory
+from hf_nullspace.runtime.stopwatch import Stopwatch
+from hf_nullspace.training.arguments import training_arguments
+from hf_nullspace.training.stages import train_stage
+
+_REPORT_SAMPLE, _PROBE_BATCH = 200, 32
+_SMALLER_BATCH = (
+    "Lower per_device_train_batch_size. Raising gradient_accumulation_steps by the same factor keeps the global batch."
+)
+
+
+@dataclass(frozen=True)
+class Learned:
+    outcome: Outcome
+    backbone_memory: Tensors
+    training: dict[str, Any]
+    seconds: dict[str, float]
+    summary: dict[str, Any]
+
+
+def learn(head: Head, rule: Rule, task: Task, memory: Tensors, callbacks: Sequence[TrainerCallback]) -> Learned:
+    """Change the task's backbone, whose memory this is, and the rule's memory."""
+    backbone, whole, steps = task.backbone, Stopwatch(), Stopwatch()
+    rule.given_place = Place(task.index, len(task.labels.unique()), task.num_old)
+    probe, records = None, []
+    with whole.measure("memory"):
+        update = backbone.adapting(task, memory)
+        for number, stage in enumerate(head.stages(task)):
+            if task.can_train:
+                with update.training(), steps.measure("train"):
+                    probe, record = train_stage(stage, number, rule, task, callbacks)
+                records.append(record)
+        outcome = head.fitted(task, update)
+        if not rule.needs_labels:
+            rule.before_task(backbone)
+            probe = _embedding_probe(task)
+        if probe:
+            rule.end_task(probe)
+        update.finish()
+    training = (records or [{"batch_size": None, "loss": None}])[0] | {"steps": sum(r["steps"] for r in records)}
+    seconds = dict(whole.seconds) | {
+        "train": steps.seconds["train"],
+        "memory": whole.seconds["memory"] - steps.seconds["train"],
+    }
+    return Learned(outcome, update.memory, training, seconds, (rule.summary() if probe else {}) | outcome.summary)
+
+
+def learn_task(
+    backbone: Backbone,
+    state: ModelState,
+    data: TaskData,
+    settings: dict[str, Any],
+    callbacks: Sequence[TrainerCallback],
+    assess: bool,
+    heads: Sequence[int] | None,
+) -> tuple[ModelState, TaskReport]:
+    """Train the backbone, and return the new state without putting it in place."""
+    old, names = state.manifest, data.names_in(state.manifest.classes)
+    backbone.require_fitting(old.base_model, settings)
+    manifest = _with_task(backbone, old, names, heads)
+    ids = {name: class_id for class_id, name in enumerate(manifest.classes)}
+    labels = torch.tensor([ids[name] for name in names])[data.labels]
+    images = backbone.read(
+        data.images, rank() == 0 and not settings.get("disable_tqdm"), settings.get("feature_cache", False)
+    )
+
+    rule = state.rule()
+    with TemporaryDirectory() as scratch, short_of_memory(_SMALLER_BATCH):
+        settings = {"output_dir": scratch, **settings}  # `Trainer` wants one, though it saves nothing
+        training_arguments(settings, backbone.hardware)  # a mistake shows before the images are read
+        lists = (manifest.classes, manifest.prompts, len(old.classes), manifest.task_sizes)
+        task = Task(len(old.tasks), images, labels, *lists, settings, method_info(old.method).stores_images)
+        learned = learn(state.open_head(), rule, task, state.backbone_memory(), callbacks)
+    outcome = learned.outcome
+    state = replace(
+        state, manifest=manifest, weights=backbone.weights(), head=outcome.linear._asdict(), shared=outcome.shared
+    )
+    state = state.with_memory(rule, outcome.memory, learned.backbone_memory)
+    faulty = not_finite(state.weights | state.head | state.shared | state.memory())
+    require(not faulty, f"The task left NaN or infinity in {', '.join(faulty[:3])}. Lower the learning rate.")
+
+    trial, estimate = outcome.held_out or (_sample_trial(task, state) if assess else None), outcome.old_accuracy
+    report = TaskReport(
+        images_per_class=dict(zip(names, data.labels.bincount().tolist(), strict=True)),
+        added=manifest.classes[len(old.classes) :],
+        num_old_classes=len(old.classes),
+        **learned.training,
+        accuracy=_accuracy(trial, manifest, held_out=outcome.held_out is not None or not learned.training["steps"]),
+        old_classes={"before": estimate[0], "after": estimate[1], "measured": False} if estimate else None,
+        seconds=learned.seconds,
+        method=learned.summary,
+    )
+    return state, report
+
+
+def _with_task(backbone: Backbone, old: Manifest, names: list[str], heads: Sequence[int] | None) -> Manifest:
+    require(
+        not old.withheld_images,
+        f"{old.method} learns from stored images, and this model was uploaded without its {old.withheld_images}. "
+        "Go on from the original, or push that with include_images.",
+    )
+    known = set(old.classes)
+    added = [name for name in names if name not in known]
+    require(
+        added == names or old.head.extends_classes,
+        f"The model has the classes {sorted(known & set(names))} already, and "
+        f"{'a conv net' if old.head.needs_task else old.method} cannot add images to a class.",
+    )
+    require_few_enough(len(old.classes) + len(added))
+    tasks = [names]
+    if heads is not None:
+        joint = old.head.needs_task and method_info(old.method).joint
+        require(joint, "Only multitask on a conv net learns several heads at once.")
+        require(sum(heads) == len(names), f"The heads have {sum(heads)} classes in all, and the data has {len(names)}.")
+        tasks = [names[columns] for columns in task_columns(list(heads))]
+    classes, prompts = old.classes + added, backbone.prompts_with(old.prompts, added)
+    return replace(old, classes=classes, prompts=prompts, tasks=old.tasks + tasks, results=[], last_command="")
+
+
+def _embedding_probe(task: Task) -> Probe:
+    """All the task's images, uncropped. The loss is each unit embedding's part along a random direction."""
+    backbone, generator = task.backbone, task.generator()
+    order = torch.randperm(len(task.labels), generator=generator)
+
+    def batches(samples: int | None) -> Iterator[dict[str, Tensor]]:
+        rows = torch.tensor(own_share(order[:samples].tolist()), dtype=torch.long)
+        return (task.images.batch(part) for part in rows.split(min(backbone.eval_batch, _PROBE_BATCH)) if len(part))
+
+    def loss(batch: dict[str, Tensor]) -> Tensor:
+        z_BD = torch.nn.functional.normalize(backbone(**batch), dim=1)
+        return (z_BD * torch.randn(z_BD.shape, generator=generator).to(z_BD)).sum()
+
+    return Probe(backbone, batches, loss)
+
+
+def _sample_trial(task: Task, state: ModelState) -> Trial:
+    """For a head that holds no images out."""
+    rows = torch.randperm(len(task.labels), generator=task.generator())[:_REPORT_SAMPLE]
+    labels = task.labels[rows]
+    return Trial(labels, state.logits(task.images, rows, torch.tensor(state.manifest.class_tasks)[labels]).argmax(1))
+
+
+def _accuracy(trial: Trial | None, manifest: Manifest, held_out: bool) -> dict[str, Any] | None:
+    if trial is None or len(trial.labels) < MIN_TRIAL_IMAGES or len(manifest.classes) < 2:
+        return None
+    pairs = sorted(zip(trial.labels.tolist(), trial.predictions.tolist(), strict=True))
+    return tally(((manifest.classes[a], manifest.classes[b]) for a, b in pairs), manifest.tasks) | {
+        "held_out": held_out
+    }
