@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_nullspace.backbones.images import Images
-from hf_nullspace.data.cache import chunks, decode_fitted, unreadable_message
+from hf_nullspace.data.cache import chunks, decode, decode_fitted, unreadable_message
 from hf_nullspace.data.feature_cache import FeatureCache, image_content
 from hf_nullspace.data.images import ImageSource, describe
 from hf_nullspace.errors import UsageError
@@ -56,6 +56,9 @@ class FrozenImages(Images):
             return torch.cat([text.features(part) for part in torch.stack(chunk).split(64)])
 
         return self._cached({"text": True}, text.tokenize(prompts), lambda ids: bytes(ids.cpu().numpy()), compute)
+
+    def _decoded(self) -> Iterable[Tensor]:
+        return (decode(chunk, self.backbone.blueprint.preprocessing) for chunk in chunks(self.sources))
 
     def _embed(self, chunk: list[ImageSource]) -> Tensor:
         pixels, faults = decode_fitted(chunk, self.backbone.blueprint.preprocessing)

@@ -1,6 +1,6 @@
 """Images as a backbone reads them. What training cannot change is computed once: the pixels, and any frozen prefix."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 from weakref import WeakSet
@@ -90,6 +90,18 @@ class Images:
         if len(own) == len(self):
             return total(part_BD)
         return total(part_BD.new_zeros(len(self), part_BD.shape[1]).index_copy_(0, own.to(part_BD.device), part_BD))
+
+    def coarse_colours(self) -> Tensor:
+        """Each image's mean log brightness in a 4 × 4 grid, by channel, from a sample of its pixels. On the CPU."""
+        parts = []
+        for pixels_BHWC in self._decoded():
+            rows, columns = (torch.linspace(0, side - 1, 32).long() for side in pixels_BHWC.shape[1:3])
+            levels = (pixels_BHWC[:, rows][:, :, columns] + 8.0).log_()
+            parts.append(levels.reshape(-1, 4, 8, 4, 8, 3).mean((2, 4)).flatten(1).cpu())
+        return torch.cat(parts)
+
+    def _decoded(self) -> Iterable[Tensor]:
+        return self.pixels.split(256)
 
     def _prefix(self, rows: list[int], pixel_values: Tensor) -> dict[str, Tensor]:
         if not self._keeps_prefixes:

@@ -1,8 +1,9 @@
 """An image classifier exported by hf-nullspace: a vision tower, any bottleneck adapters, and a linear head.
 
-This file is copied into each exported folder, and so imports nothing but torch and transformers.
+This file goes into each exported folder, with `head_scores`, and so imports nothing else but torch and transformers.
 """
 
+from dataclasses import dataclass
 from threading import get_ident
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import ImageClassifierOutput
+
+from .head_scores import CLASS_IDS, UNKNOWN_BELOW, class_logits, familiarity
 
 
 def drop_pooler(tower: Any) -> bool:
@@ -36,6 +39,7 @@ class NullSpaceClassifierConfig(PreTrainedConfig):
         token_layer: The name of a layer. The head also reads the mean of the tokens that enter it.
         sizes: Those of the tower's pooled output and of all that the head reads.
         tower_options: What each pass of the tower is told.
+        head_shapes: Those of the head's tensors, apart from its weight and bias.
     """
 
     model_type = "nullspace_classifier"
@@ -52,13 +56,23 @@ class NullSpaceClassifierConfig(PreTrainedConfig):
         token_layer: str | None = None,
         sizes: tuple[int, int] = (1, 1),
         tower_options: dict[str, Any] | None = None,
+        head_shapes: dict[str, list[int]] | None = None,
         **kwargs: Any,
     ) -> None:
         self.vision_config = AutoConfig.for_model(**vision_config) if isinstance(vision_config, dict) else vision_config
         self.projection_dim, self.adapted_layers = projection_dim, adapted_layers or {}
         self.bottleneck, self.adapter_scale, self.adapter_bias = bottleneck, adapter_scale, adapter_bias
         self.token_layer, self.sizes, self.tower_options = token_layer, sizes, tower_options or {}
+        self.head_shapes = head_shapes or {}
         super().__init__(**kwargs)
+
+
+@dataclass
+class NullSpaceClassifierOutput(ImageClassifierOutput):
+    """Both are None for a head that cannot tell."""
+
+    familiarity: torch.Tensor | None = None
+    unknown: torch.Tensor | None = None
 
 
 class _Adapter(nn.Module):
@@ -96,6 +110,8 @@ class NullSpaceClassifier(PreTrainedModel):
         projected = config.projection_dim
         self.projection = nn.Linear(config.sizes[0], projected, bias=False) if projected else nn.Identity()
         self.classifier = nn.Linear(config.sizes[1], len(config.id2label or ()))
+        for name, shape in config.head_shapes.items():
+            self.classifier.register_buffer(name, torch.zeros(shape, dtype=torch.long if name in CLASS_IDS else None))
         self._tokens: dict[int, torch.Tensor] = {}  # by thread, since several may share the model
         if config.token_layer:
             self.tower.get_submodule(config.token_layer).register_forward_pre_hook(self._watch)
@@ -109,5 +125,10 @@ class NullSpaceClassifier(PreTrainedModel):
         parts += [self._tokens.pop(get_ident())] if self.config.token_layer else []
         return nn.functional.normalize(torch.cat([nn.functional.normalize(part) for part in parts], 1))
 
-    def forward(self, pixel_values: torch.Tensor) -> ImageClassifierOutput:
-        return ImageClassifierOutput(logits=self.classifier(self.features(pixel_values)))
+    def forward(self, pixel_values: torch.Tensor) -> NullSpaceClassifierOutput:
+        z = self.features(pixel_values)
+        head = {name: getattr(self.classifier, name) for name in ("weight", "bias", *self.config.head_shapes)}
+        familiar = familiarity(z, head) if "means" in head else None
+        unknown = None if familiar is None else familiar < UNKNOWN_BELOW
+        logits: Any = class_logits(z, head)
+        return NullSpaceClassifierOutput(logits=logits, familiarity=familiar, unknown=unknown)

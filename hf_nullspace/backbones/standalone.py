@@ -51,6 +51,7 @@ def standalone_model(
         token_layer=stack and f"{stack[0]}.{layer_at(blueprint.model.head_depth, len(stack[1]))}",
         sizes=(size, head["weight"].shape[1]),
         tower_options=options,
+        head_shapes={key: list(tensor.shape) for key, tensor in head.items() if key not in ("weight", "bias")},
         id2label=dict(enumerate(classes)),
         label2id={name: class_id for class_id, name in enumerate(classes)},
     )

@@ -18,12 +18,13 @@ def exported_model(state: ModelState) -> NullSpaceClassifier:
         f"This model takes a pass of its own for each task, so it has no export. Use {instead}.",
     )
     require(
-        state.shared.keys() <= {"map"}, f"An export has a linear head, which this {manifest.method} model does not fit."
+        manifest.model.head == "gaussian" or state.shared.keys() <= {"map"},
+        f"An export has a linear head, which this {manifest.method} model does not fit.",
     )
     require(len(manifest.classes) > 1, "A model needs two classes to be exported: a pipeline scores one by a sigmoid.")
-    return standalone_model(
-        manifest, state.config, state.weights, state.head, [*state.shared.values()], manifest.classes
-    )
+    head = state.head | state.shared
+    maps = [head.pop("map")] if "map" in head else []
+    return standalone_model(manifest, state.config, state.weights, head, maps, manifest.classes)
 
 
 def export_model(state: ModelState, folder: str | os.PathLike[str]) -> None:

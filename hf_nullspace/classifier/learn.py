@@ -107,14 +107,14 @@ def learn_task(
     faulty = not_finite(state.weights | state.head | state.shared | state.memory())
     require(not faulty, f"The task left NaN or infinity in {', '.join(faulty[:3])}. Lower the learning rate.")
 
-    trial, estimate = outcome.held_out or (_sample_trial(task, state) if assess else None), outcome.old_accuracy
+    trial = outcome.held_out or (_sample_trial(task, state) if assess else None)
     report = TaskReport(
         images_per_class=dict(zip(names, data.labels.bincount().tolist(), strict=True)),
         added=manifest.classes[len(old.classes) :],
         num_old_classes=len(old.classes),
         **learned.training,
         accuracy=_accuracy(trial, manifest, held_out=outcome.held_out is not None or not learned.training["steps"]),
-        old_classes={"before": estimate[0], "after": estimate[1], "measured": False} if estimate else None,
+        old_classes=None,
         seconds=learned.seconds,
         method=learned.summary,
     )

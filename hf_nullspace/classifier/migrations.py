@@ -1,11 +1,15 @@
 """Reading a model of an earlier format as one of the present format. Each function takes one step."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from hf_nullspace.classifier.state import HEAD_MEMORY
+from hf_nullspace.classifier.state import HEAD_MEMORY, Manifest
+from hf_nullspace.heads.discriminant.memory import with_batches
+from hf_nullspace.heads.discriminant.statistics import NO_TASK
 from hf_nullspace.registry import with_defaults
 
 _ADAPTER_KEYS = ("towers", "layers", "bottleneck", "dropout", "scale", "experts", "top_k")
@@ -24,7 +28,13 @@ def manifest_from_1(values: dict[str, Any], read_json: Callable[[str], dict[str,
     return values | {"model": model, "method_args": own["method_args"]}
 
 
-def memory_from_1(memory: dict[str, Tensor], head: str) -> dict[str, Tensor]:
-    """A head's memory lay among the rule's, under the keys that name no layer."""
-    prefix = "" if head == "per_task" else HEAD_MEMORY
-    return {prefix + key if key.startswith("/") else key: tensor for key, tensor in memory.items()}
+def memory_from_1(memory: dict[str, Tensor], manifest: Manifest) -> dict[str, Tensor]:
+    """A head's memory lay among the rule's, under the keys that name no layer. A Gaussian had one mean a class."""
+    own = {key: tensor for key, tensor in memory.items() if key.startswith("/")}
+    others = {key: tensor for key, tensor in memory.items() if key not in own}
+    if manifest.model.head == "gaussian" and own:
+        counts = Counter(name for task in manifest.tasks for name in task)
+        pairs = zip(manifest.classes, manifest.class_tasks, strict=True)
+        own = with_batches(own, torch.tensor([task if counts[name] == 1 else NO_TASK for name, task in pairs]))
+    prefix = "" if manifest.model.head == "per_task" else HEAD_MEMORY
+    return others | {prefix + key: tensor for key, tensor in own.items()}

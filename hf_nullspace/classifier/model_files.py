@@ -89,7 +89,7 @@ class _Reader:
             count = memory.get("num_tasks", torch.tensor(-1))
             fits = not count.dim() and count.item() in range(len(self.manifest.tasks) + 1)
             require(fits, "its num_tasks does not fit the model's tasks.")
-        return memory_from_1(memory, self.manifest.model.head) if self._version == 1 else memory
+        return memory_from_1(memory, self.manifest) if self._version == 1 else memory
 
     @contextmanager
     def checking(self, name: str) -> Iterator[None]:

@@ -19,7 +19,7 @@ from hf_nullspace.data.names import class_key, require_few_enough
 from hf_nullspace.data.stored import count_stored
 from hf_nullspace.errors import require, unknown
 from hf_nullspace.heads import head_class
-from hf_nullspace.heads.base import Head
+from hf_nullspace.heads.base import Head, Outcome, without_row
 from hf_nullspace.registry import HEADS, HeadInfo, with_defaults
 from hf_nullspace.rules.base import Rule
 
@@ -196,9 +196,15 @@ class ModelState:
         )
         rule = self.rule()
         rule.forget_class(class_id)
-        head_memory = {} if manifest.withheld_images else self.open_head().without_class(class_id)
-        head = {key: tensor[kept] for key, tensor in self.head.items()}
-        return replace(self, manifest=manifest, head=head).with_memory(rule, head_memory, self.backbone_memory())
+        head = self.open_head().removed(class_id) if not manifest.withheld_images else self._rows_without(class_id)
+        return replace(self, manifest=manifest).with_head(head, rule)
+
+    def _rows_without(self, class_id: int) -> Outcome:
+        return Outcome(Linear(**without_row(self.head, class_id, Linear._fields)), self.shared)
+
+    def with_head(self, outcome: Outcome, rule: Rule) -> "ModelState":
+        state = replace(self, head=outcome.linear._asdict(), shared=outcome.shared)
+        return state.with_memory(rule, outcome.memory, self.backbone_memory())
 
     def info(self) -> dict[str, Any]:
         manifest = self.manifest

@@ -26,6 +26,16 @@ class Trial(NamedTuple):
 
     labels: Tensor
     predictions: Tensor
+    bursts: int | None = None
+    """The number of groups of near-copies among them, if it is known."""
+
+
+class Suspect(NamedTuple):
+    """An image whose label looks wrong."""
+
+    row: int
+    looks_like: int
+    probability: float
 
 
 @dataclass(frozen=True)
@@ -40,8 +50,7 @@ class Outcome:
     """What the head needs only to go on learning. Each key starts with a slash."""
     held_out: Trial | None = None
     """How it does on images of the task that it was not fitted to."""
-    old_accuracy: tuple[float, float] | None = None
-    """An estimate of the accuracy on old classes before and after the task, in per cent."""
+    suspects: list[Suspect] = field(default_factory=list)
     summary: dict[str, Any] = field(default_factory=dict)
 
 
@@ -75,9 +84,19 @@ class Head:
         assert self.linear
         return self.linear.to(z_BD.device)(nn.functional.normalize(z_BD, dim=1))
 
+    def familiarity(self, z_BD: Tensor) -> Tensor | None:
+        """From 0 to 1, how like the learned images these are. None if the head cannot tell."""
+        return None
+
     def without_class(self, class_id: int) -> Tensors:
         """The memory, less what it holds of a class. Later ids move down by one."""
         return self.memory
+
+    def removed(self, class_id: int) -> Outcome:
+        """The head less a class. The other classes' logits stay as they are."""
+        assert self.linear
+        linear = Linear(**without_row(self.linear._asdict(), class_id, Linear._fields))
+        return Outcome(linear, self.shared, self.without_class(class_id))
 
     def with_unseen(self, names: Linear, size: int) -> Self:
         """This head, followed by classes that it has not learned and scores by their names."""

@@ -57,11 +57,11 @@ def test_the_workflow_on_a_conv_net(command):
     assert "4 classes" in command("undo", "net").out
 
 
-def test_the_default_methods_report_labels_its_estimate(command, model, tmp_path):
+def test_the_default_methods_report_has_no_estimate_for_old_classes(command, model, tmp_path):
     photo_folder(tmp_path / "three", {"puppy": "red", "ant": "green"}, count=8)
     report = command("learn", model, "three").out
     assert "16 held-out images" in report and "puppy as dog" in report
-    assert "Old classes, an estimate from their statistics: 100.0% before" in report and "did not train" in report
+    assert "Evaluation data (--eval_data) measures it" in report and "did not train" in report
 
 
 def test_predict_answers_for_the_readable_images_and_fails(command, model, tmp_path):

@@ -1,17 +1,16 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
-from PIL import Image
 from torch import nn
 from torch.testing import assert_close
 from transformers import AutoModel
 
 from hf_nullspace import ContinualClassifier, UsageError, protect, split_tasks
 from hf_nullspace.backbones.pretrained import PretrainedBackbone
-from hf_nullspace.heads.class_statistics import ClassStatistics
-from hf_nullspace.heads.gaussian_fit import Fit
-from hf_nullspace.heads.guard import Candidate, hold_out
+from hf_nullspace.heads.guard import improves_on
 from hf_nullspace.rules.soft_nullspace import soft_projector
-from tests.support import assert_identical, colours, scores, start, state_of
+from tests.support import assert_identical, colours, start, state_of
 
 
 @pytest.fixture(scope="module")
@@ -49,11 +48,6 @@ def test_in_a_plain_loop_the_update_is_multiplied_by_p():
     assert torch.equal(model.bias, bias)
 
 
-def test_held_out_images_come_from_every_class_that_can_spare_one():
-    labels = torch.repeat_interleave(torch.tensor([1, 2, 797]))
-    assert labels[hold_out(labels, torch.Generator().manual_seed(0))].bincount().tolist() == [0, 1, 100]
-
-
 def test_few_images_change_only_the_head(clip, tasks):
     classifier, frozen = (ContinualClassifier.from_base(clip, "soft_nullspace", num_train_epochs=n) for n in (2, 0))
     untrained = classifier.state.weights
@@ -71,7 +65,7 @@ def test_few_images_change_only_the_head(clip, tasks):
 def test_the_guard_scales_the_update_down_until_it_passes(verdicts, share, clip, tasks, monkeypatch):
     def learn(verdicts):
         answers, classifier = iter(verdicts), start(clip, "soft_nullspace", {"guard": True})
-        monkeypatch.setattr(Candidate, "improves_on", lambda *args: next(answers))
+        monkeypatch.setattr("hf_nullspace.heads.gaussian.improves_on", lambda *args: next(answers))
         before = classifier.state.weights
         return classifier.learn(tasks[0]), {name: t - before[name] for name, t in classifier.state.weights.items()}
 
@@ -93,20 +87,14 @@ def test_a_rate_far_too_high_keeps_the_old_classes(checkpoint, large_tasks):
 
 
 @pytest.mark.parametrize(
-    ("new_logit", "old_right", "reshaping", "passes"),
-    [(2.0, 99, 0.4, True), (1.0, 100, 0.0, False), (2.0, 97, 0.4, False), (2.0, 100, 0.6, False)],
+    ("new_loss", "old_right", "reshaping", "passes"),
+    [(0.1, 99, 0.4, True), (0.2, 100, 0.0, False), (0.1, 97, 0.4, False), (0.1, 100, 0.6, False)],
     ids=["passes", "not useful", "not safe", "not gentle"],
 )
-def test_each_test_of_the_guard_can_refuse_on_its_own(new_logit, old_right, reshaping, passes):
-    z = torch.randn(10, 4, generator=torch.Generator().manual_seed(0)).double()
-    labels = torch.tensor([1] * 10 + [0] * 100)  # ten real images of a new class, and stand-ins for an old one
-
-    def candidate(new_logit, old_right, z):
-        logits = torch.tensor([[0, new_logit]] * 10 + [[1, 0]] * old_right + [[0, 1]] * (100 - old_right))
-        statistics = ClassStatistics.empty(4)._replace(counts_C=torch.tensor([9, 9]))
-        return Candidate(z, statistics, Fit(None, logits, {}, 0), labels, labels == 1, num_old=1)
-
-    assert candidate(new_logit, old_right, (1 - reshaping) * z + 5).improves_on(candidate(1.0, 100, z)) == passes
+def test_each_test_of_the_guard_can_refuse_on_its_own(new_loss, old_right, reshaping, passes):
+    z = torch.randn(10, 4, generator=torch.Generator().manual_seed(0))
+    candidate = SimpleNamespace(new_loss=new_loss, old_accuracy=old_right, z_ND=(1 - reshaping) * z + 5)
+    assert improves_on(candidate, SimpleNamespace(new_loss=0.2, old_accuracy=100, z_ND=z)) == passes
 
 
 def test_wide_features_are_the_stock_embedding_and_token_mean(checkpoint):
@@ -115,14 +103,6 @@ def test_wide_features_are_the_stock_embedding_and_token_mean(checkpoint):
     expected = [nn.functional.normalize(part) for part in (output.pooler_output, output.hidden_states[2].mean(1))]
     backbone = ContinualClassifier.from_base(checkpoint, bf16=False).backbone
     assert_close(backbone.features(pixel_values), torch.cat(expected, 1))
-
-
-def test_with_fewer_images_than_features_the_head_is_that_of_the_embedding_alone(checkpoint, tasks):
-    wide, narrow = (ContinualClassifier.from_base(checkpoint, head_depth=depth) for depth in (0.75, 0))
-    for task in tasks:
-        assert wide.learn(task).method == narrow.learn(task).method
-    images = [Image.new("RGB", (8, 8), colour) for colour in ("purple", "orange", "grey")]
-    assert_close(scores(wide, images), scores(narrow, images), atol=1e-3, rtol=0)
 
 
 def test_with_many_images_the_head_reads_the_tokens_where_they_help(clip, monkeypatch):
@@ -137,19 +117,18 @@ def test_with_many_images_the_head_reads_the_tokens_where_they_help(clip, monkey
         start(clip, head_depth=0.5)
 
 
-def test_only_the_rows_of_the_classes_grow_with_more_tasks(clip, tasks):
-    classifier, sizes = start(clip, "soft_nullspace"), []
-    for task in tasks:
-        classifier.learn(task)
-        sizes.append(classifier.manifest.memory_bytes)
-    assert sizes[2] - sizes[1] == sizes[1] - sizes[0] == 2 * ((24 + 32 + 1) + (24 + 1)) * 4  # two means and prompts
+def test_the_memory_does_not_grow_with_the_images(clip):
+    classifiers = [start(clip, "soft_nullspace", num_train_epochs=0) for _ in range(2)]
+    for classifier, count in zip(classifiers, (8, 24), strict=True):
+        classifier.learn(colours(train=count))
+    assert classifiers[0].manifest.memory_bytes == classifiers[1].manifest.memory_bytes
 
 
 def test_a_known_class_gains_images_and_one_class_can_be_added(clip, tasks):
     classifier, both = ContinualClassifier.from_base(clip), tasks[0]["train"]
     for rows in ([0], [1], range(2, 16)):
         classifier.learn(both.select(rows))
-    assert classifier.state.open_head().memory["/counts_C"].tolist() == [8, 8]
+    assert classifier.state.open_head().memory["/counts_G"].tolist() == [1, 1, 7, 7]
     assert classifier.evaluate(tasks[0]["test"])["accuracy"] == 100
 
 
