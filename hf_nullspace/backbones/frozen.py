@@ -9,8 +9,8 @@ from torch import Tensor
 
 from hf_nullspace.backbones.images import Images
 from hf_nullspace.data.cache import chunks, decode, decode_fitted, unreadable_message
-from hf_nullspace.data.feature_cache import FeatureCache, image_content
-from hf_nullspace.data.images import ImageSource, describe
+from hf_nullspace.data.feature_cache import FeatureCache
+from hf_nullspace.data.images import ImageSource, describe, image_content
 from hf_nullspace.errors import UsageError
 from hf_nullspace.runtime.progress import progress_bar
 

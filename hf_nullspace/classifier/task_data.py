@@ -5,27 +5,27 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from hf_nullspace.data.columns import find_image_column, find_label_column, image_sources, read_labels
-from hf_nullspace.data.feature_cache import image_content
-from hf_nullspace.data.images import ImageSource
+from hf_nullspace.data.images import ImageSource, image_content
 from hf_nullspace.data.names import class_key
 from hf_nullspace.data.reading import Reading, Unlabelled
 from hf_nullspace.data.sources import Data, Source, load_source, public_name
 from hf_nullspace.data.split_names import splits_for
 from hf_nullspace.errors import UsageError, require
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 @dataclass(frozen=True)
 class TaskData:
     name: str
     images: Sequence[ImageSource]
-    labels: Tensor
+    ids: np.ndarray
     """Each image's index into `classes`."""
     classes: list[str]
     """The classes that have images, in the order of their ids."""
@@ -33,6 +33,13 @@ class TaskData:
     """What the reader says of the layout, for the report. It names the user's files, so no model may keep it."""
     held_out: bool = True
     """False for training images, whose accuracy is no result."""
+
+    @property
+    def labels(self) -> "Tensor":
+        """`ids` for training. Reading and testing need no torch, so that an ONNX export can be evaluated."""
+        import torch
+
+        return torch.from_numpy(self.ids)
 
     @classmethod
     def read(cls, data: "Data | TaskData", reading: Reading, test: bool = False) -> "TaskData":
@@ -47,7 +54,7 @@ class TaskData:
         present, labels = np.unique(ids[split], return_inverse=True)
         name = public_name(data) if isinstance(data, str | os.PathLike) else "a dataset"
         held_out = not (source.layout.has_splits and splits_for(source, "train").count(split))
-        return cls(name, images, torch.from_numpy(labels), [names[i] for i in present], source.summary(), held_out)
+        return cls(name, images, labels, [names[i] for i in present], source.summary(), held_out)
 
     def read_evaluation_data(self, data: Data, reading: Reading) -> "TaskData":
         """Test images for this task: without any that it trains on, unless that leaves none."""
@@ -59,18 +66,18 @@ class TaskData:
             i for i, image in enumerate(self.images) if hashlib.sha256(image_content(image)).digest() not in learned
         ]
         test, found = self, list(self.found)
-        if 0 < len(rows) < len(self.labels):
-            found.append(f"Images that are also in the training data, left out: {len(self.labels) - len(rows):,}.")
-            present, labels = self.labels[rows].unique(return_inverse=True)
+        if 0 < len(rows) < len(self.ids):
+            found.append(f"Images that are also in the training data, left out: {len(self.ids) - len(rows):,}.")
+            present, labels = np.unique(self.ids[rows], return_inverse=True)
             classes = [self.classes[index] for index in present.tolist()]
-            test = replace(self, images=[self.images[row] for row in rows], labels=labels, classes=classes)
+            test = replace(self, images=[self.images[row] for row in rows], ids=labels, classes=classes)
         if not (held_out := self.held_out and bool(rows)):
             found.append("These are training images, so their accuracy is not recorded as a result.")
         return replace(test, found=[f"Evaluation data: {line}" for line in found], held_out=held_out)
 
     def digest(self, settings: Mapping[str, Any]) -> str:
         """The same for the same images, classes and settings, wherever the files lie."""
-        hashed = hashlib.sha256(json.dumps([self.classes, self.labels.tolist(), settings], sort_keys=True).encode())
+        hashed = hashlib.sha256(json.dumps([self.classes, self.ids.tolist(), settings], sort_keys=True).encode())
         for source in self.images:
             hashed.update(image_content(source))
         return hashed.hexdigest()

@@ -1,8 +1,10 @@
 """Pixels of any number type and order of axes, as 8-bit images."""
 
+import sys
+from typing import Any
+
 import numpy as np
 from PIL import Image
-from torch import Tensor
 
 from hf_nullspace.errors import require
 
@@ -13,16 +15,22 @@ _SENSOR_TOP = 4095
 _FULL_RANGE_FROM = 20_000
 
 
-def is_batch(pixels: np.ndarray | Tensor) -> bool:
+def is_array(value: object) -> bool:
+    """Of numpy or of torch. Nobody holds a tensor before torch is imported, and an ONNX export runs without it."""
+    torch = sys.modules.get("torch")
+    return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
+
+
+def is_batch(pixels: Any) -> bool:
     """Whether the first axis counts images. It does in an array of paths, too."""
     if pixels.ndim == 3:
         return pixels.shape[0] not in _CHANNELS and pixels.shape[2] not in _CHANNELS
     return pixels.ndim == 4 or (isinstance(pixels, np.ndarray) and pixels.ndim == 1 and pixels.dtype.kind in "OU")
 
 
-def array_image(pixels: np.ndarray | Tensor) -> Image.Image:
+def array_image(pixels: Any) -> Image.Image:
     """From grey, RGB or RGBA values with the channels first or last. Floats run from 0 to 1, or to 255."""
-    if isinstance(pixels, Tensor):
+    if not isinstance(pixels, np.ndarray):
         pixels = (pixels.float() if pixels.is_floating_point() else pixels).numpy(force=True)
     shape = pixels.shape
     if pixels.ndim == 4 and len(pixels) == 1:

@@ -3,25 +3,21 @@
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from hf_nullspace.data.fitting import chunks, read_fitted, unreadable_message
 from hf_nullspace.data.images import UNREADABLE, ImageSource, describe, open_rgb
 from hf_nullspace.data.preprocessing import Preprocessing
-from hf_nullspace.errors import first_line, require
+from hf_nullspace.errors import require
 from hf_nullspace.runtime.progress import progress_bar
 
-T = TypeVar("T")
-
 _MAX_BYTES_IN_MEMORY = 2**30
-_CHUNK = 256
 
 
 def decode(sources: Sequence[ImageSource], preprocessing: Preprocessing, progress: bool = False) -> Tensor:
@@ -114,12 +110,9 @@ def decode_fitted(
 
     def read(numbered: tuple[int, ImageSource]) -> str | None:
         index, source = numbered
-        try:
-            pixels[index] = preprocessing.fit(open_rgb(source, preprocessing.decoded_side))
-        except UNREADABLE as error:
-            pixels[index] = 0
-            return first_line(error)
-        return None
+        fitted = read_fitted(source, preprocessing)
+        pixels[index] = 0 if isinstance(fitted, str) else fitted
+        return fitted if isinstance(fitted, str) else None
 
     faults: dict[int, str] = {}
     # Pillow releases the interpreter lock while it decodes and resizes.
@@ -131,20 +124,10 @@ def decode_fitted(
     return torch.from_numpy(pixels), faults
 
 
-def unreadable_message(faults: list[str]) -> str:
-    return "\n  ".join([f"{len(faults)} of the images cannot be read:", *faults])
-
-
 def whole_batches(rows: Tensor, size: int, least: int = 2) -> list[Tensor]:
     """Batches of `size`. A last one of under `least`, too few for batch statistics, joins the one before."""
     batches = list(rows.split(size))
     return [*batches[:-2], torch.cat(batches[-2:])] if len(batches[-1]) < least else batches
-
-
-def chunks(items: Iterable[T]) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while chunk := list(islice(iterator, _CHUNK)):
-        yield chunk
 
 
 def _allocate(shape: tuple[int, ...]) -> np.ndarray:

@@ -2,20 +2,16 @@
 
 import hashlib
 import json
-import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from huggingface_hub import cached_assets_path
-from PIL import Image
 from torch import Tensor
 
-from hf_nullspace.data.cache import chunks
-from hf_nullspace.data.images import ImageSource, open_rgb
+from hf_nullspace.data.fitting import chunks
 from hf_nullspace.errors import UsageError
 
 T = TypeVar("T")
@@ -52,13 +48,3 @@ class FeatureCache:
                     yield torch.frombuffer(content, dtype=torch.float32).view(len(keys), -1)
         except sqlite3.Error as error:
             raise UsageError(f"Cannot use {self.path}: {error}. Delete it, or set feature_cache to false.") from error
-
-
-def image_content(source: ImageSource | None) -> bytes:
-    """What identifies an image, wherever it lies. All that cannot be read share a key, which never gets a value."""
-    if isinstance(source, Image.Image):
-        return repr((image := open_rgb(source)).size).encode() + image.tobytes()
-    if isinstance(source, Mapping) and source["bytes"] is not None:
-        return source["bytes"]
-    path = source["path"] if isinstance(source, Mapping) else source
-    return Path(path).read_bytes() if isinstance(path, str | os.PathLike) and Path(path).is_file() else b""

@@ -6,17 +6,20 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from io import BytesIO
+from pathlib import Path
 from threading import Lock
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, Union
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, JpegImagePlugin
-from torch import Tensor
 
-from hf_nullspace.data.arrays import array_image, eight_bits, is_batch
+from hf_nullspace.data.arrays import array_image, eight_bits, is_array, is_batch
 from hf_nullspace.errors import require
 
-ImageSource = str | os.PathLike[str] | Image.Image | Mapping[str, Any] | np.ndarray | Tensor | BinaryIO
+if TYPE_CHECKING:
+    from torch import Tensor
+
+ImageSource = Union[str, os.PathLike[str], Image.Image, Mapping[str, Any], np.ndarray, "Tensor", BinaryIO]
 """A path, a PIL image, an undecoded `datasets` image (a mapping of `bytes` and `path`), pixels, or an open file."""
 
 MAX_PIXELS = 250_000_000
@@ -51,7 +54,7 @@ Image.register_open("JPEG-WITHOUT-DPI", _JpegWithoutDpi, lambda start: start.sta
 
 def each_image(images: Any) -> Iterable[ImageSource]:
     """One image, a batch of pixels or any iterable of images, as an iterable of images."""
-    if isinstance(images, np.ndarray | Tensor):
+    if is_array(images):
         return images if is_batch(images) else [images]
     several = isinstance(images, Iterable) and not isinstance(images, str | bytes | bytearray | Mapping)
     return images if several and not hasattr(images, "read") else [images]
@@ -67,7 +70,7 @@ def open_rgb(source: ImageSource | None, least_side: int | None = None) -> Image
         raise ValueError("the row has no image")
     if isinstance(source, Image.Image):
         return _as_rgb(source)
-    if isinstance(source, np.ndarray | Tensor):
+    if is_array(source):
         return _as_rgb(array_image(source))
     with Image.open(_file(source), formats=_FORMATS) as image:
         _require_within_limit(image)
@@ -80,6 +83,16 @@ def describe(source: ImageSource | None, index: int) -> str:
     path = source.get("path") if isinstance(source, Mapping) else getattr(source, "name", None)
     path = source if isinstance(source, str | os.PathLike) else path
     return os.fspath(path) if isinstance(path, str | os.PathLike) else f"image {index}"
+
+
+def image_content(source: ImageSource | None) -> bytes:
+    """What identifies an image, wherever it lies. All that cannot be read share a key, which never gets a value."""
+    if isinstance(source, Image.Image):
+        return repr((image := open_rgb(source)).size).encode() + image.tobytes()
+    if isinstance(source, Mapping) and source["bytes"] is not None:
+        return source["bytes"]
+    path = source["path"] if isinstance(source, Mapping) else source
+    return Path(path).read_bytes() if isinstance(path, str | os.PathLike) and Path(path).is_file() else b""
 
 
 def _file(source: Any) -> Any:

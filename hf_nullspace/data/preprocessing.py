@@ -1,19 +1,16 @@
-"""A checkpoint's image preprocessing, and the training crop, on whole batches.
-
-Shapes: B images, H × W stored pixels, C channels, S source and T target positions along one axis.
-"""
+"""A checkpoint's image preprocessing. Fitting an image needs no torch, so that an ONNX export can do it too."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 
 from hf_nullspace.errors import UsageError, require
-from hf_nullspace.runtime.precision import exact_products
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MAX_SIDE = 1024
 
@@ -44,6 +41,8 @@ class Preprocessing:
     @classmethod
     def from_processor(cls, processor: Any) -> "Preprocessing":
         """Read the settings of a transformers image processor, and check that they give what it gives."""
+        import torch
+
         settings = processor.to_dict()
         try:
             found = cls._of_timm(settings["data_config"]) if "data_config" in settings else cls._of_settings(settings)
@@ -72,7 +71,7 @@ class Preprocessing:
         # (factor · x − mean) / std, restated for x / 255.
         gain = 255 * (settings["rescale_factor"] if settings["do_rescale"] else 1)
         mean, std = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else (0, 1)
-        mean, std = (torch.tensor(values, dtype=torch.float64).expand(3) for values in (mean, std))
+        mean, std = (np.broadcast_to(np.float64(values), 3) for values in (mean, std))
         std = std * std if settings.get("include_top") else std  # EfficientNet's divides twice
         smooth = Image.Resampling(settings["resample"]) in (Image.Resampling.BICUBIC, Image.Resampling.LANCZOS)
         mean, std = (tuple((values / gain).tolist()) for values in (mean, std))
@@ -116,32 +115,19 @@ class Preprocessing:
         resample = Image.Resampling[self.resample.upper()]
         height, width, top, left = self._layout(image.height, image.width)
         if height * width > 64 * math.prod(self.size):  # a thin strip: enlarge only the part that stays
-            return image.resize(self.size[::-1], resample, self._visible_box(image.height, image.width))
+            return image.resize(self.size[::-1], resample, self.visible_box(image.height, image.width))
         return image.resize((width, height), resample).crop((left, top, left + self.size[1], top + self.size[0]))
 
-    def __call__(self, pixels_BHWC: Tensor, min_crop_area: float = 1.0) -> Tensor:
+    def __call__(self, pixels_BHWC: "Tensor", min_crop_area: float = 1.0) -> "Tensor":
         """Turn uint8 images into `pixel_values`, on their device. Images of the model's size count as fitted.
 
         Args:
             min_crop_area: Below 1, each image is a random crop of at least this share of its area, with sides in a
                 ratio of 3/4 to 4/3. The crops come from torch's global generator.
         """
-        count, height, width, _ = pixels_BHWC.shape
-        device = pixels_BHWC.device
-        pixels = pixels_BHWC.permute(0, 3, 1, 2).contiguous().float()
-        fitted = (height, width) == self.size
-        if not fitted or min_crop_area < 1:
-            boxes = _constant([(0, 0, width, height) if fitted else self._visible_box(height, width)], device)
-            if min_crop_area < 1:
-                boxes = _random_boxes(boxes, count, min_crop_area)
-            left, top, right, bottom = boxes.unbind(1)
-            with exact_products(device):
-                # Pillow's order of passes, and its rounding to whole grey levels after each.
-                pixels = pixels @ self._filter(left, right, width, self.size[1]).mT[:, None]
-                pixels = self._filter(top, bottom, height, self.size[0])[:, None] @ _round_(pixels)
-            _round_(pixels)
-        mean, std = (_constant([self.mean, self.std], device) * 255)[..., None, None]
-        return pixels.sub_(mean).div_(std)
+        from hf_nullspace.data.resampling import pixel_values
+
+        return pixel_values(self, pixels_BHWC, min_crop_area)
 
     def _layout(self, height: int, width: int) -> tuple[int, int, int, int]:
         """An image's height and width after resizing, and the top and left of the central crop."""
@@ -151,7 +137,7 @@ class Preprocessing:
             full_height, full_width = self.resize
         return full_height, full_width, (full_height - self.size[0]) // 2, (full_width - self.size[1]) // 2
 
-    def _visible_box(self, height: int, width: int) -> tuple[float, float, float, float]:
+    def visible_box(self, height: int, width: int) -> tuple[float, float, float, float]:
         """The part of an image (left, top, right, bottom) that is left after resizing it and cropping the centre."""
         full_height, full_width, top, left = self._layout(height, width)
         return (
@@ -160,40 +146,3 @@ class Preprocessing:
             (left + self.size[1]) * width / full_width,
             (top + self.size[0]) * height / full_height,
         )
-
-    def _filter(self, start_B: Tensor, stop_B: Tensor, source: int, target: int) -> Tensor:
-        """Pillow's resampling of the span [start, stop) as one T × S matrix per image.
-
-        `interpolate` takes one box for a whole batch, and `grid_sample` has another cubic and no antialiasing.
-        """
-        step_B11 = ((stop_B - start_B) / target)[:, None, None]
-        centres_BT1 = start_B[:, None, None] + (torch.arange(target, device=start_B.device)[:, None] + 0.5) * step_B11
-        x = (torch.arange(source, device=start_B.device) + 0.5 - centres_BT1).abs_().div_(step_B11.clamp(min=1))
-        if self.resample == "bilinear":
-            weights_BTS = (1 - x).clamp_(min=0)
-        else:  # Keys' cubic with a = −1/2, which is 0 at 2
-            x = x.clamp_(max=2)
-            weights_BTS = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
-        return weights_BTS / weights_BTS.sum(-1, keepdim=True)
-
-
-def _random_boxes(within_14: Tensor, count: int, min_area: float) -> Tensor:
-    """Each image draws ten shapes and takes the first that fits, or else the whole box."""
-    corner_12, extent_12 = within_14[:, :2], within_14[:, 2:] - within_14[:, :2]
-    area, ratio = torch.rand(2, count, 10, device=within_14.device)
-    area = (min_area + (1 - min_area) * area) * extent_12.prod()
-    ratio = torch.exp((2 * ratio - 1) * math.log(4 / 3))
-    shapes = torch.cat([torch.stack([area * ratio, area / ratio], -1).sqrt(), extent_12.expand(count, 1, 2)], 1)
-    first_B = (shapes <= extent_12).all(-1).byte().argmax(1)
-    extent_B2 = shapes.take_along_dim(first_B[:, None, None], 1)[:, 0]
-    corner_B2 = corner_12 + torch.rand_like(extent_B2) * (extent_12 - extent_B2)
-    return torch.cat([corner_B2, corner_B2 + extent_B2], 1)
-
-
-def _round_(pixels: Tensor) -> Tensor:
-    return pixels.add_(0.5).floor_().clamp_(0, 255)
-
-
-def _constant(values: list[Any], device: torch.device) -> Tensor:
-    # A blocking copy would make the host wait for the GPU to finish the previous step.
-    return torch.tensor(values, dtype=torch.float32).to(device, non_blocking=True)

@@ -3,7 +3,6 @@
 import os
 
 import psutil
-import torch
 
 
 def available_cores() -> int:
@@ -27,4 +26,6 @@ def undo_launcher_thread_limit() -> None:
     except psutil.Error:
         return
     if not chosen and any("accelerate" in word for word in words):
+        import torch  # here, since an ONNX export counts cores without it
+
         torch.set_num_threads(max(1, available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))

@@ -5,7 +5,8 @@ from PIL import Image
 from transformers import CLIPImageProcessorPil, SiglipImageProcessorPil
 
 from hf_nullspace.data.cache import decode
-from hf_nullspace.data.preprocessing import Preprocessing, _random_boxes
+from hf_nullspace.data.preprocessing import Preprocessing
+from hf_nullspace.data.resampling import _random_boxes
 
 PROCESSORS = {
     "clip": CLIPImageProcessorPil(),
