@@ -32,6 +32,7 @@ from hf_nullspace.registry import CONV_NETS
 from hf_nullspace.runtime.hardware import Hardware
 
 ADAPTER, ADAPTER_CONFIG, HEAD = "adapter_model.safetensors", "adapter_config.json", "head.safetensors"
+_PLAIN_TOWERS = ("vit", "dinov2", "clip_vision_model", "siglip_vision_model")
 
 
 class PretrainedBackbone(Backbone):
@@ -112,6 +113,13 @@ class PretrainedBackbone(Backbone):
     @property
     def vision_tower(self) -> Any:
         return getattr(self.base, "vision_model", self.base)
+
+    @property
+    def takes_fewer_tokens(self) -> bool:
+        """Whether any tokens but the first may be left out of a prefix. Other towers' layers read their positions."""
+        tower = getattr(self.vision_tower, "timm_model", self.vision_tower)
+        plain = tower is self.vision_tower and tower.config.model_type in _PLAIN_TOWERS
+        return self._cut > 0 and (plain or type(tower).__name__ == "VisionTransformer")
 
     def forward(self, pixel_values: Tensor, prefix: Tensor | None = None) -> Tensor:
         return self._embed(pixel_values, prefix)[0]

@@ -22,7 +22,7 @@ from hf_nullspace.heads.losses import training_stage
 from hf_nullspace.heads.stage import Stage
 from hf_nullspace.heads.suspects import find_suspects
 from hf_nullspace.heads.trials import Candidate, Examiner, hold_out
-from hf_nullspace.settings import Whole
+from hf_nullspace.settings import Fraction, NonNegative, Whole
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,13 @@ class GaussianConfig:
     """Scale an update down, to nothing if need be, until it is useful and safe. Otherwise it is kept whole."""
     min_images: Whole = 0
     """A task with fewer images does not train the adapter."""
+    min_gain: NonNegative = 0
+    """How far an update must lower the summed Brier score of the held-out images, to which a mistake adds 1 to 2.
+
+    Where the untrained head leaves under four times this, training has nothing to show, and is skipped.
+    """
+    token_dropout: Fraction = 0
+    """The share of each image's tokens that training against prototypes leaves out, which saves time."""
 
 
 class GaussianHead(Head):
@@ -55,8 +62,11 @@ class GaussianHead(Head):
         if task.can_train and backbone.adapts and len(held_N) >= self.config.min_images and held_N.any():
             # An adapter flatters the images that it trained on, so only the others are evidence.
             self._examiner, names = replace(self._plain, usable_N=held_N, judges=True), self._names(task)
-            self._frozen = self._examiner.examine(self._old, self._before_ND, names)
-            yield training_stage(self.config.loss, task, torch.nonzero(~held_N)[:, 0], self._frozen.means_CD, names)
+            frozen = self._examiner.examine(self._old, self._before_ND, names)
+            self._min_gain = self.config.min_gain / int(held_N.sum()) if self.config.guard else 0
+            if frozen.new_loss >= 4 * self._min_gain:
+                self._frozen, rows = frozen, torch.nonzero(~held_N)[:, 0]
+                yield training_stage(self.config.loss, task, rows, frozen.means_CD, names, self.config.token_dropout)
 
     def fitted(self, task: Task, update: Update) -> Outcome:
         def examine(z_ND: Tensor) -> Candidate:
@@ -65,7 +75,8 @@ class GaussianHead(Head):
 
         kept, chosen, frozen = None, None, self._frozen
         if frozen:
-            judge = partial(improves_on, frozen=frozen) if self.config.guard else (lambda candidate: True)
+            guard = partial(improves_on, frozen=frozen, min_gain=self._min_gain)
+            judge = guard if self.config.guard else (lambda candidate: True)
             kept, chosen = choose_share(update, self._before_ND, lambda: _unit_features(task), examine, judge)
         examiner = self._examiner if chosen else self._plain
         if not (chosen and frozen):

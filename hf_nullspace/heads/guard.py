@@ -22,9 +22,9 @@ _TOLERANCE = 2.0
 _SHARES = (1.0, 0.5, 0.25)
 
 
-def improves_on(candidate: Candidate, frozen: Candidate) -> bool:
+def improves_on(candidate: Candidate, frozen: Candidate, min_gain: float = 0) -> bool:
     """Whether the update from `frozen` to `candidate` is useful on held-out new images, and safe for earlier tasks."""
-    if candidate.new_loss > frozen.new_loss - _MIN_GAIN:
+    if candidate.new_loss > frozen.new_loss - max(min_gain, _MIN_GAIN):
         return False
     if candidate.old_accuracy is None or frozen.old_accuracy is None:  # there is no earlier task
         return True

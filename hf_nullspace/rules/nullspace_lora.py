@@ -25,7 +25,7 @@ from hf_nullspace.runtime.precision import exact_products
 from hf_nullspace.settings import Count, Positive
 from hf_nullspace.subspace.projector import Moment, Projector, Side, Thin
 
-_SKETCH_ROWS = 1024
+_SKETCH_ROWS, _SAMPLES_PER_CLASS = 1024, 8
 # The weight n of the past, for each unit of a task's own weight.
 _WEIGHT = 0.1
 
@@ -39,7 +39,7 @@ class NullSpaceLoRAConfig(LayerChoice):
     directions: Count = 128
     """How many directions of C and of G are kept, with one number for the rest."""
     samples: Count = 128
-    """The number of examples on which a task is measured."""
+    """The number of examples on which a task is measured. A classifier takes at most 8 for each class."""
 
 
 class Moments(NamedTuple):
@@ -155,6 +155,9 @@ class NullSpaceLoRA(LayerRule):
         generator = torch.Generator().manual_seed(self.num_tasks * 1000 + rank())
         sketches = {(name, side): _Sketch(generator) for name in self.maps for side in self._softness}
         outputs: dict[str, Tensor] = {}
+        samples = self.config.samples
+        if self.given_place:  # each takes a backward pass, which must not outweigh the rest of a small task
+            samples = min(samples, int(_SAMPLES_PER_CLASS * self.place.weight))
 
         def watch(name: str, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
             if "input" in self._softness:
@@ -165,7 +168,7 @@ class NullSpaceLoRA(LayerRule):
         with ExitStack() as stack, probe.measuring(training=False), torch.set_grad_enabled("output" in self._softness):
             for name, (module, _, _) in self.maps.items():
                 stack.enter_context(module.register_forward_hook(partial(watch, name)))
-            for batch in probe.batches(self.config.samples) if sketches else ():
+            for batch in probe.batches(samples) if sketches else ():
                 loss = probe.loss_fn(batch)
                 grads = torch.autograd.grad(loss, list(outputs.values()), materialize_grads=True) if outputs else ()
                 for name, grad in zip(outputs, grads, strict=True):

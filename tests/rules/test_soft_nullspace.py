@@ -65,7 +65,9 @@ def test_few_images_change_only_the_head(clip, tasks):
 def test_the_guard_scales_the_update_down_until_it_passes(verdicts, share, clip, tasks, monkeypatch):
     def learn(verdicts):
         answers, classifier = iter(verdicts), start(clip, "soft_nullspace", {"guard": True})
-        monkeypatch.setattr("hf_nullspace.heads.gaussian.improves_on", lambda candidate, frozen: next(answers))
+        monkeypatch.setattr(
+            "hf_nullspace.heads.gaussian.improves_on", lambda candidate, frozen, min_gain: next(answers)
+        )
         before = classifier.state.weights
         return classifier.learn(tasks[0]), {name: t - before[name] for name, t in classifier.state.weights.items()}
 
