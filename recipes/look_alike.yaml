@@ -1,4 +1,4 @@
-description: The default method on ten CIFAR-100 classes that look alike, where training pays
+description: The soft projector on bottleneck adapters, on ten CIFAR-100 classes that look alike, where training pays
 extends: cifar100/_benchmark.yaml
 model_name_or_path: google/siglip-base-patch16-224
 method: soft_nullspace

@@ -3,9 +3,9 @@ model_name_or_path: google/siglip-base-patch16-224
 model_revision: 7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed
 dataset_name: digits
 num_tasks: 5
-max_train_per_class: 16
+max_train_per_class: 32
 max_eval_per_class: 20
-method: soft_nullspace
+method: nullspace_lora
 adapter_towers: [vision]
 per_device_train_batch_size: 8
 warmup_steps: 0.2  # below 1, a share of the steps

@@ -36,9 +36,9 @@ SEQUENCES: dict[str, tuple[list[Any], int, int]] = {
 }
 CONTENDERS: dict[str, dict[str, Any]] = {
     "zero_shot": {"method": "zero_shot"},
-    "frozen head": {"method": "soft_nullspace", "num_train_epochs": 0},
+    "frozen head": {"method": "zero_shot", "head": "gaussian"},
     "dmnsp": {"method": "dmnsp", "per_device_train_batch_size": 8, "warmup_steps": 0.2},
-    "soft_nullspace": {"method": "soft_nullspace"},
+    "nullspace_lora": {"method": "nullspace_lora"},
 }
 
 

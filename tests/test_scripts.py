@@ -30,7 +30,7 @@ def test_the_few_shot_comparison_has_all_contenders(clip):
     options = ["--model_name_or_path", clip, "--sequences", "digits", "--seeds", 1]
     heading, row = python("scripts/compare_few_shot.py", *options).stdout.splitlines()
     zero_shot, frozen, _, default = map(float, row.split()[1:])
-    assert heading.endswith("soft_nullspace") and default == frozen > zero_shot + 20
+    assert heading.endswith("nullspace_lora") and default == frozen > zero_shot + 20
 
 
 def test_the_frozen_benchmark_extrapolates_from_a_run(clip, tmp_path):

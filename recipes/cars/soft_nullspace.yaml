@@ -1,4 +1,4 @@
-description: The package's default method on Stanford Cars in 7 tasks
+description: The soft projector on bottleneck adapters, on Stanford Cars in 7 tasks
 extends: [../_adapter_clip.yaml, _benchmark.yaml]
 method: soft_nullspace
 method_args: {softness: 100}

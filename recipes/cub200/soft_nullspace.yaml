@@ -1,4 +1,4 @@
-description: The package's default method on CUB-200 in 10 tasks
+description: The soft projector on bottleneck adapters, on CUB-200 in 10 tasks
 extends: [../_adapter_clip.yaml, _benchmark.yaml]
 method: soft_nullspace
 method_args: {softness: 100}

@@ -1,13 +1,16 @@
-description: The default method's settings, one at a time, on validation images of CIFAR-100
-grid: {model_name_or_path: [google/siglip-base-patch16-224], validation_per_class: [50]}
+description: The default method, its rivals and its parts, on three small benchmarks that a CPU can run
 runs:
-  - recipes: [cifar100/soft_nullspace]
-    grid: {head_depth: [0, 0.5, 0.75]}
-  - recipes: [cifar100/soft_nullspace]
-    grid: {method_args.softness: [300, 1000]}
-  - recipes: [cifar100/soft_nullspace]
-    grid: {num_train_epochs: [0, 3]}
-  - recipes: [cifar100/soft_nullspace]
-    settings: {adapter_towers: [vision, text]}
-  - recipes: [cifar100/soft_nullspace]
-    settings: {adapter_layers: [9, 10, 11]}
+  - recipes: [signs/nullspace_lora, birds/nullspace_lora, four_domains/nullspace_lora]
+    grid: {seed: [32, 33, 34]}
+  - recipes: [signs/nullspace_lora, birds/nullspace_lora, four_domains/nullspace_lora]
+    grid: {method: [zero_shot, soft_nullspace, dmnsp, finetune], head: [gaussian]}
+  - recipes: [signs/nullspace_lora, birds/nullspace_lora, four_domains/nullspace_lora]
+    settings: {method: ranpac}
+  - recipes: [signs/nullspace_lora]
+    grid: {num_tasks: [20], method: [nullspace_lora, soft_nullspace, ranpac]}
+  - recipes: [signs/nullspace_lora, four_domains/nullspace_lora]
+    settings: {method_args.input_softness: null, method_args.output_softness: null}
+  - recipes: [signs/nullspace_lora, four_domains/nullspace_lora]
+    settings: {adapter_average: 1}
+  - recipes: [signs/nullspace_lora, four_domains/nullspace_lora]
+    settings: {method_args.guard: false}

@@ -1,4 +1,4 @@
-description: The package's default method on TinyImageNet in 5 steps after a base of 100 classes
+description: The soft projector on bottleneck adapters, on TinyImageNet in 5 steps after a base of 100 classes
 extends: [../_adapter_clip.yaml, _benchmark.yaml]
 method: soft_nullspace
 method_args: {softness: 100}
