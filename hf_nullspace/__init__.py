@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from hf_nullspace.errors import UsageError
     from hf_nullspace.registry import register_method
     from hf_nullspace.rules.base import Rule
+    from hf_nullspace.training.callback import NullSpaceCallback
     from hf_nullspace.training.protect import protect
     from hf_nullspace.training.trainer import NullSpaceTrainer
 
@@ -23,6 +24,7 @@ __all__ = [
     "METRIC_PATH",
     "ContinualClassifier",
     "NullSpaceAdapterConfig",
+    "NullSpaceCallback",
     "NullSpaceTrainer",
     "Rule",
     "UsageError",
@@ -37,6 +39,7 @@ METRIC_PATH = str(Path(__file__).parent / "continual_accuracy")
 _MODULES = {
     "ContinualClassifier": "classifier.classifier",
     "NullSpaceAdapterConfig": "backbones.bottleneck",
+    "NullSpaceCallback": "training.callback",
     "NullSpaceTrainer": "training.trainer",
     "Rule": "rules.base",
     "UsageError": "errors",

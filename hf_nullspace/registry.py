@@ -138,7 +138,10 @@ METHODS = {
                 per_device_train_batch_size=16,
                 max_grad_norm=1,
                 min_crop_area=1,
-                method_args={"input_softness": 0.5, "output_softness": 3.0, "directions": 64, "samples": 64},
+                method_args={
+                    **{"input_softness": 0.5, "output_softness": 3.0, "directions": 64, "samples": 64},
+                    **dict.fromkeys(("protect_text", "unit_tokens", "full_rate"), False),
+                },
             ),
             adapter="lora",
             head="gaussian",

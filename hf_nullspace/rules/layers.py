@@ -3,10 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 from torch import Tensor, nn
 
 from hf_nullspace.errors import UsageError, require
+from hf_nullspace.rules.padding import real_tokens
+from hf_nullspace.rules.views import views
 
 Layer = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
 _Norm = nn.modules.batchnorm._NormBase | nn.LayerNorm | nn.GroupNorm | nn.RMSNorm
@@ -14,18 +17,23 @@ _Norm = nn.modules.batchnorm._NormBase | nn.LayerNorm | nn.GroupNorm | nn.RMSNor
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Modules under the names that they have in the bare model, so that a memory outlives any wrapping."""
+    shown: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
-        yield name.replace("_orig_mod.", "").rpartition("base_model.model.")[2], module
+        name = re.sub(r"_orig_mod\.|\.modules_to_save\.[^.]+", "", name).rpartition("base_model.model.")[2]
+        own = {name + ending: view for ending, view in views(module).items()}
+        if name not in shown:
+            yield from ({name: module} | own).items()
+        shown |= own
 
 
 def input_size(layer: Layer) -> int:
-    return layer.weight[0].numel()
+    return layer.in_features if isinstance(layer, nn.Linear) else layer.weight[0].numel()
 
 
 def input_rows(layer: Layer, inputs: Tensor) -> Tensor:
     """The rows X of a layer's input for which its output is X Wᵀ: one per token or, in a convolution, per patch."""
     if isinstance(layer, nn.Linear):
-        return inputs.reshape(-1, layer.in_features)
+        return real_tokens(inputs)
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
     patches = nn.functional.pad(inputs, layer._reversed_padding_repeated_twice, mode)
     for axis, (size, stride, dilation) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
@@ -48,7 +56,7 @@ class LayerChoice:
     """Settings that pick among a model's trainable linear, convolution and normalisation layers."""
 
     exclude_modules: str | None = None
-    """A regular expression for the whole names of layers that train freely, such as heads."""
+    """A regular expression for the whole names of modules or parameters that train freely, such as heads."""
     protect_text: bool = False
     """Protect the text tower of a CLIP-like model too."""
 
@@ -84,7 +92,30 @@ class LayerChoice:
     def chosen(self, model: nn.Module) -> list[tuple[str, nn.Module]]:
         modules = list(named_modules(model))
         if self.exclude_modules:
-            kept = [(name, module) for name, module in modules if not re.fullmatch(self.exclude_modules, name)]
-            require(len(kept) < len(modules), f"exclude_modules={self.exclude_modules!r} matches no layer's name.")
-            modules = kept
+            names = [*dict(modules), *(key for name, module in modules for key, _ in _own_parameters(name, module))]
+            require(
+                any(map(self._excludes, names)), f"exclude_modules={self.exclude_modules!r} matches no layer's name."
+            )
+        modules = [(name, module) for name, module in modules if not self._excludes(name)]
         return [(name, module) for name, module in modules if self.protect_text or not in_text_tower(name)]
+
+    def other_parameters(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        """The trainable ones that are neither excluded nor part of a trainable layer or a norm."""
+        return {
+            key: parameter
+            for name, module in self.chosen(model)
+            if not (isinstance(module, _Norm) or (isinstance(module, Layer) and module.weight.requires_grad))
+            for key, parameter in _own_parameters(name, module)
+            if parameter.requires_grad and not self._excludes(key)
+        }
+
+    def _excludes(self, name: str) -> bool:
+        """A module's parts are excluded with it."""
+        outer = accumulate(name.split("."), "{}.{}".format)
+        return bool(self.exclude_modules) and any(re.fullmatch(self.exclude_modules or "", part) for part in outer)
+
+
+def _own_parameters(name: str, module: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    """Not those of its submodules or its views."""
+    viewed = {parameter for view in views(module).values() for parameter in view.parameters()}
+    return [(key, p) for key, p in module.named_parameters(name, recurse=False) if p not in viewed]

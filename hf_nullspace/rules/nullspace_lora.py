@@ -13,15 +13,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from hf_nullspace.errors import require
 from hf_nullspace.rules.base import LayerRule, Memory
 from hf_nullspace.rules.layers import LayerChoice, input_rows, named_modules, require_same_layers
+from hf_nullspace.rules.lora_factors import active_factors, start_lora
 from hf_nullspace.rules.probe import Probe
 from hf_nullspace.runtime.distributed import rank, total
-from hf_nullspace.runtime.precision import exact_products
 from hf_nullspace.settings import Count, Positive
 from hf_nullspace.subspace.projector import Moment, Projector, Side, Thin
 
@@ -32,9 +31,16 @@ _WEIGHT = 0.1
 
 @dataclass(frozen=True)
 class NullSpaceLoRAConfig(LayerChoice):
-    input_softness: Positive | None = 0.3
+    """These defaults are for language models in a loop of the user's. A classifier takes others from the registry."""
+
+    protect_text: bool = True
+    unit_tokens: bool = True
+    """Count every token alike. A language model has a few whose activations are a thousand times the others'."""
+    full_rate: bool = True
+    """Rescale P and Q so that the weakest directions, at least half of all, learn at the rate that was set."""
+    input_softness: Positive | None = 0.01
     """a. Larger values protect old tasks less, and null leaves this side free."""
-    output_softness: Positive | None = 3.0
+    output_softness: Positive | None = None
     """b, likewise."""
     directions: Count = 128
     """How many directions of C and of G are kept, with one number for the rest."""
@@ -76,13 +82,14 @@ class Moments(NamedTuple):
 class _Sketch:
     """Rows added into a few at random, with random signs. The sum's Gram matrix is theirs on average."""
 
-    def __init__(self, generator: torch.Generator) -> None:
-        self.generator, self.count = generator, 0
+    def __init__(self, generator: torch.Generator, unit: bool) -> None:
+        self.generator, self.unit, self.count = generator, unit, 0
         self.rows_MI: Any = None
 
     def add(self, rows_NI: Tensor) -> None:
         if self.rows_MI is None:
             self.rows_MI = torch.zeros(_SKETCH_ROWS, rows_NI.shape[1], device=rows_NI.device)
+        rows_NI = nn.functional.normalize(rows_NI.detach().float(), dim=1) if self.unit else rows_NI
         places_N = (self.count + torch.randperm(len(rows_NI), generator=self.generator)) % _SKETCH_ROWS
         signs_N1 = 2.0 * torch.randint(2, (len(rows_NI), 1), generator=self.generator) - 1
         self.rows_MI.index_add_(0, places_N.to(rows_NI.device), rows_NI.detach() * signs_N1.to(rows_NI.device))
@@ -99,22 +106,19 @@ class NullSpaceLoRA(LayerRule):
     def before_task(self, model: nn.Module) -> None:
         modules = dict(named_modules(model))
         require_same_layers((key.partition("/")[0] for key in self.memory), modules)
-        self.loras: dict[str, Any] = {
-            n: m for n, m in self.config.chosen(model) if isinstance(m, LoraLayer) and m.lora_A
-        }
-        if not self.loras:
+        self.loras = {n: (m, *pair) for n, m in self.config.chosen(model) if (pair := active_factors(m))}
+        self.layers, self.norm_parameters = {}, {}
+        if not self.loras or any(B.weight.requires_grad for _, _, B in self.loras.values()):
             super().before_task(model)
         # For each protected map: the module to watch, and the layers that read its inputs and write its outputs.
-        self.maps: dict[str, tuple[Any, Any, Any]] = {
-            name: (lora, lora.lora_A[lora.active_adapters[0]], lora.lora_B[lora.active_adapters[0]])
-            for name, lora in self.loras.items()
-        } or {name: (layer,) * 3 for name, layer in self.layers.items()}
+        self.maps: dict[str, Any] = self.loras | {n: (m, m, m) for n, m in self.layers.items() if ".lora_" not in n}
 
     def protected_layers(self) -> list[str]:
         return [name for name in self.maps if self._moments(name, "input") or self._moments(name, "output")]
 
     def held_parameters(self) -> list[nn.Parameter]:
-        return [] if self.loras else super().held_parameters()
+        held = [*(self.maps[name][2].bias for name in self.protected_layers()), *self.norm_parameters.values()]
+        return [parameter for parameter in held if parameter is not None] if self.num_tasks else []
 
     def projectors(self, optimizer: torch.optim.Optimizer) -> list[Projector]:
         projectors = []
@@ -123,19 +127,21 @@ class NullSpaceLoRA(LayerRule):
             for side, layer in self._sides(reader, writer):
                 if remembered := self._moments(name, side):
                     P, scale = remembered.operator(_WEIGHT * self.place.past_weight, self._softness[side])
+                    scale = 1.0 if self.config.full_rate else scale
                     projectors += [Projector(layer.weight, P, moment, side, scale) for moment in moments]
-                    if side == "input" and self.loras and not writer.weight.any():  # a fresh LoRA starts from A P
-                        with exact_products(layer.weight.device):
-                            start_RI = P.to(layer.weight.device, torch.float32)(layer.weight.flatten(1).float())
-                        layer.weight.copy_(scale * start_RI.view(layer.weight.shape))
+                    if side == "input" and name in self.loras:
+                        projectors += start_lora(reader.weight, writer.weight, P, scale, self.memory, f"{name}/start")
         return projectors
 
     def after_task(self, probe: Probe) -> Memory:
-        memory = dict(self.memory)
+        memory = {key: tensor for key, tensor in self.memory.items() if not key.endswith("/start")}
         for (name, side), sketch in self._measure(probe).items():
+            if not total(torch.tensor(sketch.count)):  # such as the vision tower of a model that was given only text
+                continue
             rows_MI = total(sketch.rows_MI) * (self.place.weight / total(torch.tensor(sketch.count))).sqrt()
             require(rows_MI.isfinite().all(), f"Found NaN or infinity in {name}. Lower the learning rate.")
-            summed = Moments.summed(self._moments(name, side), rows_MI, self.config.directions)
+            count = min(self.config.directions, max(rows_MI.shape[1] // (2 if self.config.full_rate else 1), 1))
+            summed = Moments.summed(self._moments(name, side), rows_MI, count)
             memory |= {f"{name}/{side}/{field}": tensor for field, tensor in summed._asdict().items()}
         return memory
 
@@ -153,7 +159,9 @@ class NullSpaceLoRA(LayerRule):
 
     def _measure(self, probe: Probe) -> dict[tuple[str, Side], _Sketch]:
         generator = torch.Generator().manual_seed(self.num_tasks * 1000 + rank())
-        sketches = {(name, side): _Sketch(generator) for name in self.maps for side in self._softness}
+        sketches = {
+            (name, side): _Sketch(generator, self.config.unit_tokens) for name in self.maps for side in self._softness
+        }
         outputs: dict[str, Tensor] = {}
         samples = self.config.samples
         if self.given_place:  # each takes a backward pass, which must not outweigh the rest of a small task

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from hf_nullspace.errors import require
 from hf_nullspace.rules.layers import Layer, input_rows, input_size
+from hf_nullspace.rules.padding import real_tokens
+from hf_nullspace.rules.views import is_transposed
 from hf_nullspace.runtime.distributed import gathered, total
 from hf_nullspace.runtime.precision import exact_products, in_float32
 from hf_nullspace.subspace.spectrum import RowSum, Spectrum
@@ -55,7 +57,7 @@ class InputRecorder:
     def _add(self, name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if torch.is_grad_enabled() or not self._only_with_grad:
             with exact_products(inputs[0].device):
-                self._sums[name].add(nn.functional.pad(inputs[0].detach().flatten(0, -2), (0, 1), value=1.0))
+                self._sums[name].add(nn.functional.pad(real_tokens(inputs[0].detach()), (0, 1), value=1.0))
 
 
 @contextmanager
@@ -126,17 +128,21 @@ class Probe:
                 count += size
         count = int(total(torch.tensor(count)))
         require(count, "The task ended with no batch to measure it on.")
-        return {name: sum_OI.double() / count for name, sum_OI in _summed(sums, "gradient").items()}
+        means = {name: part.double() / count for name, part in _summed(sums, "gradient").items()}
+        return {name: mean.mT if is_transposed(layers[name]) else mean for name, mean in means.items()}
 
     @contextmanager
     def measuring(self, training: bool) -> Iterator[None]:
         modes = [(module, module.training) for module in self.model.modules()]
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()] if training else []
         self.model.train(training)
+        fused = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)  # it would hand a padded batch to the hooks as a nested tensor
         try:
             with torch.compiler.set_stance("force_eager"):  # one pass does not repay compiling for it
                 yield
         finally:
+            torch.backends.mha.set_fastpath_enabled(fused)
             for module, mode in modes:
                 module.training = mode
             for buffer, saved in buffers:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -66,6 +66,10 @@ class Projector:
     moment: Moment
     side: Side = "input"
     scale: float = 1.0
+
+    def transposed(self) -> "Projector":
+        """For a weight that is held as inputs by outputs."""
+        return replace(self, side="output" if self.side == "input" else "input")
 
 
 def project(projectors: Sequence[Projector], changes: Sequence[Tensor]) -> list[Tensor]:

@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.trainer_utils import TrainOutput
 
@@ -19,12 +18,15 @@ from hf_nullspace.data.cache import whole_batches
 from hf_nullspace.errors import require
 from hf_nullspace.heads.stage import Stage
 from hf_nullspace.rules import rule_for_own_loop
-from hf_nullspace.rules.base import Progress, Rule
+from hf_nullspace.rules.base import Rule
 from hf_nullspace.rules.probe import Probe, count_examples
 from hf_nullspace.runtime.distributed import own_share, world_size
 from hf_nullspace.runtime.graphs import CapturedStep
 from hf_nullspace.training.batches import WholeEpochs
-from hf_nullspace.training.steps import ProjectedSteps
+from hf_nullspace.training.callback import NullSpaceCallback
+from hf_nullspace.training.carried import Origin, recall, write
+from hf_nullspace.training.keep import sampled_batches
+from hf_nullspace.training.steps import ProjectedSteps, progress_of
 
 # Where batches are whole, a sample up to this size is measured as one, as in the GPCNS paper.
 _MAX_PROBE_BATCH = 512
@@ -35,15 +37,15 @@ class NullSpaceTrainer(Trainer):
     """Trains one task with projected steps, then adds the task to the method's memory.
 
     It takes `Trainer`'s arguments, and any model that returns its mean loss. Make a new trainer for each task, which
-    starts a new optimiser and schedule, and hand the method on:
+    starts a new optimiser and schedule. The memory stays with the model:
 
-        first = NullSpaceTrainer(model, args, train_dataset=task_1, method="gpcns")
-        first.train()
-        NullSpaceTrainer(model, args, train_dataset=task_2, method=first.method).train()
+        NullSpaceTrainer(model, args, train_dataset=task_1, method="gpcns").train()
+        NullSpaceTrainer(model, args, train_dataset=task_2, method="gpcns").train()
 
     Args:
         method: A method's name, or the `method` of the previous task's trainer.
         method_args: The settings of a method given by name.
+        keep, memory: As for `NullSpaceCallback`.
         stage: Set by `ContinualClassifier`, whose loop ends the task itself, once it has settled on the weights.
     """
 
@@ -56,6 +58,8 @@ class NullSpaceTrainer(Trainer):
         *args: Any,
         method: str | Rule = "gpcns",
         method_args: Mapping[str, Any] | None = None,
+        keep: Any = None,
+        memory: Origin = True,
         stage: Stage | None = None,
         **kwargs: Any,
     ) -> None:
@@ -71,6 +75,11 @@ class NullSpaceTrainer(Trainer):
         # Several GPUs take one process each. `DataParallel` would hide its replicas from the method's hooks.
         self.args._n_gpu = min(self.args.n_gpu, 1)
         self._train_batch_size = self.args.train_batch_size
+        self._callback = None if stage else NullSpaceCallback(self.method, keep, memory=memory)
+        if self._callback:
+            recall(self.model, self.method, memory)
+            self._callback.loss_fn = self._probe_loss
+            self.add_callback(self._callback)
         self._captured = CapturedStep(self._whole_step) if self.can_capture() else None
 
     def can_capture(self) -> bool:
@@ -83,16 +92,13 @@ class NullSpaceTrainer(Trainer):
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         self.method.prepare(self.probe())
         try:
-            output = super().train(*args, **kwargs)
+            return super().train(*args, **kwargs)
         finally:
+            if self._callback:
+                self._callback.close()
             if self._steps:
                 self._steps.remove()
             self._steps = None
-        weights = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        require(torch.nn.utils.get_total_norm(weights, math.inf).isfinite(), _DIVERGED.format("the weights are"))
-        if not self._stage:
-            self.method.end_task(self.probe())
-        return output
 
     def probe(self) -> Probe:
         logits = (lambda batch: self.model(**self._prepare_inputs(batch))["logits"]) if self._stage else None
@@ -103,7 +109,10 @@ class NullSpaceTrainer(Trainer):
         optimizer = super().create_optimizer(*args, **kwargs)
         if self._steps:
             self._steps.remove()
-        self._steps = ProjectedSteps(self.model, optimizer, self.method, self._gradients_undisturbed())
+        if self._stage:
+            self._steps = ProjectedSteps(self.model, optimizer, self.method, undisturbed=not self.args.max_grad_norm)
+        else:
+            self.method.before_task(self.model)
         if fresh:
             _scale_rates(optimizer, self.method.rate_factors())
         return optimizer
@@ -144,9 +153,10 @@ class NullSpaceTrainer(Trainer):
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         if self._captured and self.optimizer and self._steps and self._steps.started:
             return self._captured(inputs, tuple(group["lr"] for group in self.optimizer.param_groups))
-        self._tell_progress()
+        self.method.progress = progress_of(self.state, self.args.learning_rate, self.optimizer)
         # A method may watch the first step through hooks, which a compiled graph would skip.
-        watched = self._steps and not self._steps.started and self.method.num_tasks
+        steps = self._callback.protection.steps if self._callback and self._callback.protection else self._steps
+        watched = steps and not steps.started and self.method.num_tasks
         with torch.compiler.set_stance("force_eager") if watched else nullcontext():
             return super().training_step(model, inputs, num_items_in_batch)
 
@@ -164,11 +174,15 @@ class NullSpaceTrainer(Trainer):
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         require(math.isfinite(logs.get("loss", logs.get("train_loss", 0))), _DIVERGED.format("the loss is"))
+        if "train_loss" in logs:  # the last entry, which comes before the task is remembered
+            weights = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+            require(torch.nn.utils.get_total_norm(weights, math.inf).isfinite(), _DIVERGED.format("the weights are"))
         super().log(logs, *args, **kwargs)
 
-    def _gradients_undisturbed(self) -> bool:
-        """Outside a stage, a subclass or a callback of the user's may change them."""
-        return bool(self._stage) and not self.args.max_grad_norm
+    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super()._save(output_dir, *args, **kwargs)
+        if self._callback and not hasattr(self.model, "save_pretrained"):
+            write(self.model, output_dir or self.args.output_dir or "")
 
     def _whole_step(self, batch: dict[str, Tensor]) -> Tensor:
         """It leaves no gradient, so the loop's own optimiser step has nothing to do."""
@@ -182,22 +196,13 @@ class NullSpaceTrainer(Trainer):
         """`Trainer` would pass twice over a conv net's gradients, only to log that. Under fp16, it also unscales."""
         return grad_norm if self._whole_batches and not self.args.fp16 else super()._get_grad_norm(model, grad_norm)
 
-    def _tell_progress(self) -> None:
-        state, rate = self.state, self.args.learning_rate
-        steps = math.ceil(state.max_steps / max(state.num_train_epochs, 1))
-        now = self.optimizer.param_groups[0]["lr"] if self.optimizer else rate
-        self.method.progress = Progress(
-            state.epoch or 0, state.global_step / max(state.max_steps, 1), rate and now / rate, steps
-        )
-
     def _sample_batches(self, samples: int | None) -> Iterable[Any]:
         """This process's share of a seeded sample of the training set, which is the same for any number of them."""
         loader = self.get_train_dataloader()
         dataset: Any = loader.dataset
         size = self.args.train_batch_size
-        if isinstance(dataset, IterableDataset):
-            wanted = takewhile(lambda pair: pair[0] * size * world_size() < (samples or math.inf), enumerate(loader))
-            return (batch for _, batch in wanted)
+        if not self._stage:
+            return sampled_batches(self.args, loader, samples)
         rows = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(self.args.seed))[:samples]
         return self.batches_of(
             dataset, rows, loader.collate_fn, _MAX_PROBE_BATCH if samples and self._whole_batches else size

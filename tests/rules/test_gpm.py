@@ -112,7 +112,7 @@ def test_old_outputs_survive_adamw_unless_only_the_gradient_is_projected(project
 def test_gradients_in_place_of_features():
     layer, inputs = nn.Linear(3, 1, bias=False), torch.eye(3)
     for source, count in {"features": 3, "gradients": 1}.items():
-        handle = protect(layer, torch.optim.SGD(layer.parameters()), "gpm", source=source)
+        handle = protect(layer, torch.optim.SGD(layer.parameters()), "gpm", memory=False, source=source)
         handle.end_task([inputs], lambda x: layer(x).sum())
         assert len(handle.method.operators()[""].strength_K) == count
 

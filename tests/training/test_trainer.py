@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from datasets import Dataset
+from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 from transformers import Trainer, TrainerCallback, TrainingArguments
@@ -133,3 +134,15 @@ def test_divergence_stops_before_the_memory_changes(arguments):
     with pytest.raises(UsageError, match="diverged"):
         trainer.train()
     assert_identical(trainer.method.state_dict(), before)
+
+
+def test_the_memory_stays_with_the_model_and_is_saved_with_it(arguments, tmp_path):
+    model, reloaded = Net(), Net()
+    first = NullSpaceTrainer(model, arguments(), train_dataset=task(0))
+    first.train()
+    first.save_model(tmp_path / "saved")
+    reloaded.load_state_dict(load_file(tmp_path / "saved/model.safetensors"))
+    NullSpaceTrainer(model, arguments(), train_dataset=task(1), method="gpcns").train()
+    NullSpaceTrainer(reloaded, arguments(), train_dataset=task(1), memory=tmp_path / "saved").train()
+    for each in (model, reloaded):
+        assert_identical(each.state_dict(), two_tasks(arguments()))
