@@ -61,14 +61,15 @@ def train(folder, count, words):
         assert in_fork(command) == 0
 
 
-def learn(folder, count, words):
-    """Kills `learn` on copies of `old`: half of them by the clock and half at a moment. Ctrl-C stops five more.
+def change(folder, count, words, name):
+    """Kills a command that changes a model, on copies of `old`: half by the clock and half at a moment.
 
+    Ctrl-C stops five more.
     `stopped-N` is what was left. For some, `again-N` is that after running the command again.
     """
 
-    def command(name, source="old"):
-        return ["learn", shutil.copytree(folder / source, folder / name), *words]
+    def command(copy, source="old"):
+        return [name, shutil.copytree(folder / source, folder / copy), *words]
 
     main(list(map(str, command("warm"))))  # here, so that no fork pays for the libraries' late imports
     start = time.monotonic()
@@ -81,9 +82,11 @@ def learn(folder, count, words):
         status = in_fork(command(f"stopped-{index}"), **stop)
         assert status == (130 if "how" in stop else -signal.SIGKILL) or (status == 0 and "stop_after" in stop)
         if index % 3 == 0 or "how" in stop:
-            assert in_fork(command(f"again-{index}", f"stopped-{index}")) == 0
+            # A correction that had finished has nothing left to act on, and says so.
+            assert in_fork(command(f"again-{index}", f"stopped-{index}")) in ((0,) if name == "learn" else (0, 2))
 
 
 if __name__ == "__main__":
     tqdm.set_lock(threading.RLock())  # its own is shared among forks, and a killed one would hold it for ever
-    {"train": train, "learn": learn}[sys.argv[3]](Path(sys.argv[1]), int(sys.argv[2]), sys.argv[4:])
+    folder, count, name, *words = Path(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:]
+    train(folder, count, words) if name == "train" else change(folder, count, words, name)

@@ -57,6 +57,9 @@ class FrozenImages(Images):
 
         return self._cached({"text": True}, text.tokenize(prompts), lambda ids: bytes(ids.cpu().numpy()), compute)
 
+    def _keep(self, rows: Tensor) -> None:
+        self._z_ND, self._known_N = self._z_ND[rows], self._known_N[rows]
+
     def _decoded(self) -> Iterable[Tensor]:
         return (decode(chunk, self.backbone.blueprint.preprocessing) for chunk in chunks(self.sources))
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_nullspace.data.cache import TrainingImages, decode, keep_near
+from hf_nullspace.data.identity import Rows, short_digest
 from hf_nullspace.data.images import ImageSource
 from hf_nullspace.errors import require
 from hf_nullspace.runtime.distributed import own_share, total
@@ -99,6 +100,21 @@ class Images:
             levels = (pixels_BHWC[:, rows][:, :, columns] + 8.0).log_()
             parts.append(levels.reshape(-1, 4, 8, 4, 8, 3).mean((2, 4)).flatten(1).cpu())
         return torch.cat(parts)
+
+    def digests(self) -> Tensor:
+        """A number for each image, from its decoded pixels."""
+        return torch.tensor([short_digest(image.tobytes()) for part in self._decoded() for image in part.cpu().numpy()])
+
+    def keep(self, rows: Tensor) -> None:
+        """Drop all other images. `rows` are in order, and `load` is all that has been called."""
+        if len(rows) < len(self):
+            self.sources = Rows(self.sources, rows.tolist())
+            self._keep(rows)
+
+    def _keep(self, rows: Tensor) -> None:
+        for target, part in zip(self.pixels[: len(rows)].split(256), rows.split(256), strict=True):
+            target.copy_(self.pixels[part])  # in place, since they may fill the memory
+        self.pixels = self.pixels[: len(rows)]
 
     def _decoded(self) -> Iterable[Tensor]:
         return self.pixels.split(256)

@@ -1,8 +1,7 @@
 """A classifier that learns new classes task by task."""
 
 import os
-from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,10 +12,12 @@ from hf_nullspace.backbones import backbone_class
 from hf_nullspace.backbones.adapters import settings_of
 from hf_nullspace.backbones.base import Backbone, Blueprint
 from hf_nullspace.backbones.checkpoint import Checkpoint
+from hf_nullspace.backbones.head_scores import UNKNOWN_BELOW
 from hf_nullspace.backbones.images import Images
+from hf_nullspace.classifier import corrections
 from hf_nullspace.classifier.hub import push_model
 from hf_nullspace.classifier.parts import all_method_args, create_parts, name_of, require_fitting_base
-from hf_nullspace.classifier.report import TaskReport, tally
+from hf_nullspace.classifier.report import Prediction, TaskReport
 from hf_nullspace.classifier.state import Manifest, ModelState, Result
 from hf_nullspace.classifier.storage import open_model, write_model
 from hf_nullspace.config import LEARNING_DEFAULTS, ModelSettings
@@ -29,7 +30,6 @@ from hf_nullspace.rules.base import Rule
 from hf_nullspace.runtime.distributed import barrier, rank
 from hf_nullspace.runtime.hardware import Hardware
 from hf_nullspace.runtime.memory import short_of_memory
-from hf_nullspace.runtime.progress import progress_bar
 from hf_nullspace.settings import coerce, field_types, take
 from hf_nullspace.training.arguments import check_training, training_types
 
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
     from hf_nullspace.classifier.task_data import TaskData
     from hf_nullspace.data.sources import Data
 
-Prediction = list[dict[str, Any]]
 _TOO_LARGE = "The model does not fit on the device. Free it, choose a smaller model, or set use_cpu."
 
 
@@ -129,7 +128,9 @@ class ContinualClassifier:
         classifier = cls(backbone, state, settings)
         if state.head:  # a head may score its own way, so it is tried
             try:
-                shape = state.open_head().scores(torch.ones(1, backbone.feature_size)).shape
+                head, z_1D = state.open_head(), torch.ones(1, backbone.feature_size)
+                shape = head.scores(z_1D).shape
+                head.familiarity(z_1D)
             except (RuntimeError, LookupError, ValueError) as error:
                 raise UsageError(f"The model's head does not fit its network: {first_line(error)}") from error
             require(shape == (1, len(manifest.classes)), "The model's head does not fit its classes.")
@@ -193,8 +194,26 @@ class ContinualClassifier:
     def remove_class(self, name: str) -> None:
         self._change(self.state.without_class(name))
 
+    def merge_classes(self, source: str, into: str) -> None:
+        """Make the images of `source` count as `into`, which keeps its name."""
+        self._change(corrections.merged(self.state, self.backbone, source, into))
+
+    def add_class(self, name: str) -> None:
+        """Add a class by its name alone, as a task with no images. It takes a text tower."""
+        self._change(corrections.with_class(self.state, self.backbone, name))
+
+    def forget(self, task: int, label: str | None = None, relabel: str | None = None) -> None:
+        """Take back what a task taught the head. What the adapters learned from it stays.
+
+        Args:
+            task: An index into `tasks`, which keeps an empty entry for a task that is forgotten.
+            label: Only the task's images with this label.
+            relabel: Give the images this label instead, which may be a new class.
+        """
+        self._change(corrections.forgotten(self.state, self.backbone, task, label, relabel))
+
     def undo(self) -> None:
-        """Go back to the state before this object's last `learn`, `rename_class` or `remove_class`."""
+        """Go back to the state before this object's last `learn`, `forget` or change of its classes."""
         if self._previous is None:
             raise UsageError("This classifier has no change to undo. For a saved one, use undo_last_change(folder).")
         self._set(self._previous)
@@ -208,6 +227,7 @@ class ContinualClassifier:
         callbacks: Sequence["TrainerCallback"] = (),
         assess: bool = True,
         heads: Sequence[int] | None = None,
+        skip_learned: bool = True,
         **settings: Any,
     ) -> TaskReport:
         """Learn one task. If it fails or is interrupted, the classifier stays as it was.
@@ -218,8 +238,10 @@ class ContinualClassifier:
             eval_data: Other labelled images, on which the effect on old classes is measured.
             assess: False spares a method that holds no images out one more pass for the report's accuracy.
             heads: For `multitask` on a conv net, the numbers of classes of several tasks that the data holds in order.
+            skip_learned: False learns an image even if the model has learned it, or the data has it twice.
             settings: Training settings for this task only, and how to read the data, such as `label_column`.
         """
+        from hf_nullspace.classifier.evaluation import answers, tested
         from hf_nullspace.classifier.learn import learn_task
         from hf_nullspace.classifier.task_data import TaskData
         from hf_nullspace.data.reading import Reading
@@ -229,34 +251,36 @@ class ContinualClassifier:
         require(not fixed, f"{', '.join(fixed)} cannot change between tasks. Pass it when you load the classifier.")
         settings = self.settings | check_training(settings)
         task = TaskData.read(data, reading)
-        test = None if eval_data is None else task.read_evaluation_data(eval_data, reading)
-
         start, old = self.state, set(self.classes)
-        before = self._pairs(test, old) if test else []
+        learned = start.learned_images().files_N.numpy()
+        test = None if eval_data is None else task.read_evaluation_data(eval_data, reading, learned)
+        before = answers(self, test, old) if test else []
         try:
-            state, report = learn_task(self.backbone, start, task, settings, callbacks, assess, heads)
+            state, report = learn_task(self.backbone, start, task, settings, callbacks, assess, heads, skip_learned)
             self._set(state)
             report = replace(report, data=[*task.found, *(test.found if test else ())])
             if test:
-                after = self._pairs(test)
-                result = tally(after, self.tasks)
-                if test.held_out:
+                after = answers(self, test)
+                result = tested(after, self.tasks)
+                if test.held_out and state is not start:
                     self.state = state.with_result(Result(test.name, result["accuracy"], len(after)))
                 if before:
-                    old_ones = {"before": before, "after": [pair for pair in after if pair[0] in old]}
-                    measured = {when: tally(pairs, [])["accuracy"] for when, pairs in old_ones.items()}
+                    old_ones = {"before": before, "after": [answer for answer in after if answer.truth in old]}
+                    measured = {when: tested(found, [])["accuracy"] for when, found in old_ones.items()}
                     report = replace(report, old_classes=measured | {"measured": True})
                 report = replace(report, evaluation=result)
         except BaseException:
             self._set(start)
             raise
-        self._previous = start
+        self._previous = self._previous if state is start else start
         return report
 
     def predict(
         self, images: Iterable[ImageSource] | ImageSource, top_k: int = 5, task: int | None = None
     ) -> list[Prediction]:
         """For each image, its `top_k` classes, best first. Scores over all classes sum to 1.
+
+        Each image's list also has the attributes `unknown` and `familiarity`.
 
         Args:
             images: Paths, PIL images, open files, arrays or tensors; one, or several.
@@ -281,45 +305,48 @@ class ContinualClassifier:
         for chunk in chunks(each_image(images)):
             pixels, faults = decode_fitted(chunk, self.manifest.preprocessing)
             tasks = None if task is None else torch.full((len(chunk),), task)
-            logits_BC = state.logits(Images(self.backbone, chunk, pixels=pixels), None, tasks)
+            logits_BC, familiarity_B = state.answers(Images(self.backbone, chunk, pixels=pixels), tasks)
             scores, ids = logits_BC.double().softmax(-1).topk(top_k)
             for index, (source, *row) in enumerate(zip(chunk, ids.tolist(), scores.tolist(), strict=True)):
-                yield (
-                    source,
-                    faults.get(index) or [{"label": classes[i], "score": p} for i, p in zip(*row, strict=True)],
-                )
+                answer = Prediction({"label": classes[i], "score": p} for i, p in zip(*row, strict=True))
+                if familiarity_B is not None:
+                    answer.familiarity = float(familiarity_B[index])
+                    answer.unknown = answer.familiarity < UNKNOWN_BELOW
+                yield source, faults.get(index) or answer
+
+    @torch.no_grad()
+    def embed(self, images: Iterable[ImageSource] | ImageSource) -> torch.Tensor:
+        """The unit embedding of each image under the present weights, as a row of a float32 tensor on the CPU."""
+        require(not self.state.differs_by_task, "This model's network differs by task, so it has no one embedding.")
+        parts, faults = [torch.zeros(0, self.backbone.size)], []
+        for chunk in chunks(enumerate(each_image(images))):
+            sources = [source for _, source in chunk]
+            pixels, bad = decode_fitted(sources, self.manifest.preprocessing)
+            faults += [f"{describe(sources[index], chunk[index][0])}: {why}" for index, why in bad.items()]
+            z_BD = Images(self.backbone, sources, pixels=pixels).features()[:, : self.backbone.size]
+            parts.append(torch.nn.functional.normalize(z_BD, dim=1).cpu())
+        require(not faults, unreadable_message(faults))
+        return torch.cat(parts)
 
     def evaluate(
-        self, data: "Data", image_column: str | None = None, label_column: str | None = None, **reading: Any
+        self,
+        data: "Data",
+        image_column: str | None = None,
+        label_column: str | None = None,
+        report: str | os.PathLike[str] | None = None,
+        **reading: Any,
     ) -> dict[str, Any]:
-        """The accuracy overall, per class and per task, in per cent. Images of unknown classes count as wrong.
+        """The accuracy overall, per class and per task, in per cent. Images of classes that it lacks count as wrong.
 
         Args:
             data: As for `learn`, but of several splits the test split is used.
+            report: Where to write a page with the confusion matrix and the worst mistakes.
         """
-        from hf_nullspace.classifier.task_data import TaskData
+        from hf_nullspace.classifier.evaluation import evaluate
         from hf_nullspace.data.reading import Reading
 
-        test = TaskData.read(data, Reading(image_column, label_column, **reading), test=True)
-        return tally(self._pairs(test), self.tasks) | {"data": list(test.found)}
-
-    def _pairs(self, test: "TaskData", among: Container[str] | None = None) -> list[tuple[str, str]]:
-        """The true and the predicted class of each image, or of those of some classes. A conv net is told the task."""
-        names, hidden = test.names_in(self.classes), rank() > 0 or self.settings.get("disable_tqdm")
-        truth = {row: names[label] for row, label in enumerate(test.labels.tolist())}
-        owners = dict(zip(self.classes, self.manifest.class_tasks, strict=True))
-        groups: dict[int | None, list[int]] = defaultdict(list)
-        for row, name in truth.items():
-            if among is None or name in among:
-                groups[
-                    owners.get(name, max(owners.values(), default=0)) if self.manifest.head.needs_task else None
-                ].append(row)
-        pairs: list[tuple[str, str]] = []
-        for task, rows in groups.items():
-            shown = progress_bar(rows, "Evaluating", not hidden, unit="image")
-            best = self.predict((test.images[row] for row in shown), top_k=1, task=task)
-            pairs += [(truth[row], answer[0]["label"]) for row, answer in zip(rows, best, strict=True)]
-        return pairs
+        learned = self.state.learned_images().files_N.numpy()
+        return evaluate(self, data, Reading(image_column, label_column, **reading), report, learned)
 
     def _candidates(self, task: int | None) -> int:
         """The number of classes among which a prediction for this task chooses."""

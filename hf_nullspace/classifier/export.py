@@ -1,13 +1,17 @@
 """A stand-alone folder for `transformers.pipeline("image-classification", ..., trust_remote_code=True)`."""
 
 import os
+import shutil
 from pathlib import Path
 
+from hf_nullspace import backbones
 from hf_nullspace.backbones.modeling_nullspace_classifier import NullSpaceClassifier, NullSpaceClassifierConfig
 from hf_nullspace.backbones.standalone import standalone_model
 from hf_nullspace.classifier.state import ModelState
 from hf_nullspace.errors import require
 from hf_nullspace.files import filling, is_vacant
+
+_PIPELINE = Path(backbones.__file__).with_name("pipeline_nullspace_classifier.py")
 
 
 def exported_model(state: ModelState) -> NullSpaceClassifier:
@@ -34,6 +38,13 @@ def export_model(state: ModelState, folder: str | os.PathLike[str]) -> None:
     model = exported_model(state)
     NullSpaceClassifierConfig.register_for_auto_class()
     NullSpaceClassifier.register_for_auto_class("AutoModelForImageClassification")
+    pipeline = {
+        "impl": f"{_PIPELINE.stem}.NullSpacePipeline",
+        "pt": ["AutoModelForImageClassification"],
+        "type": "image",
+    }
+    model.config.custom_pipelines = {"image-classification": pipeline}
     with filling(folder) as scratch:
+        shutil.copyfile(_PIPELINE, scratch / _PIPELINE.name)
         model.save_pretrained(scratch)
         manifest.preprocessing.processor().save_pretrained(scratch)

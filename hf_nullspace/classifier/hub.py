@@ -15,6 +15,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from hf_nullspace.backbones.checkpoint import BUNDLED_BASE, Checkpoint, load_verified
 from hf_nullspace.backbones.text import class_prompt
 from hf_nullspace.classifier.card import public_dataset
+from hf_nullspace.classifier.learned_images import LearnedImages
 from hf_nullspace.classifier.model_files import CARD, MANIFEST
 from hf_nullspace.classifier.notes import Notes
 from hf_nullspace.classifier.state import ModelState
@@ -159,7 +160,7 @@ def _public_files(state: ModelState, repo_id: str, include_images: bool) -> dict
         results=[replace(result, dataset=public_dataset(result.dataset)) for result in manifest.results],
         last_command="",
     )
-    files = model_files(replace(state, manifest=manifest), repo_id)
+    files = model_files(replace(state, manifest=manifest, learned_images=LearnedImages.empty), repo_id)
     if _ADAPTER_CONFIG in files:
         # Given a Hub id, `pipeline` reads the config of the base model that the adapter names, and puts a random head
         # on it. This leads it to the repository's own config, which says what to do.

@@ -4,7 +4,7 @@ It is apart so that predicting imports neither `Trainer` nor `datasets`.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -16,13 +16,17 @@ from hf_nullspace.backbones.base import Backbone, Tensors
 from hf_nullspace.backbones.conv.net import task_columns
 from hf_nullspace.backbones.task import Task
 from hf_nullspace.backbones.weights import not_finite
+from hf_nullspace.classifier.learned_images import LearnedImages
+from hf_nullspace.classifier.repeats import new_images
 from hf_nullspace.classifier.report import MIN_TRIAL_IMAGES, TaskReport, tally
 from hf_nullspace.classifier.state import Manifest, ModelState
 from hf_nullspace.classifier.task_data import TaskData
+from hf_nullspace.data.images import describe
 from hf_nullspace.data.names import require_few_enough
 from hf_nullspace.errors import require
 from hf_nullspace.heads.base import Head, Outcome, Trial
 from hf_nullspace.registry import method_info
+from hf_nullspace.reporting.summaries import MIN_FOR_SHARE
 from hf_nullspace.rules.base import Place, Rule
 from hf_nullspace.rules.probe import Probe
 from hf_nullspace.runtime.distributed import own_share, rank
@@ -32,6 +36,9 @@ from hf_nullspace.training.arguments import training_arguments
 from hf_nullspace.training.stages import train_stage
 
 _REPORT_SAMPLE, _PROBE_BATCH = 200, 32
+# Where most images are near-copies and a class has only a few bursts, those are often all of one scene. Held-out
+# frames of road signs then scored 40 points above other signs.
+_BURSTY, _FEW_BURSTS = 0.6, 10
 _SMALLER_BATCH = (
     "Lower per_device_train_batch_size. Raising gradient_accumulation_steps by the same factor keeps the global batch."
 )
@@ -81,24 +88,32 @@ def learn_task(
     callbacks: Sequence[TrainerCallback],
     assess: bool,
     heads: Sequence[int] | None,
+    skip_learned: bool,
 ) -> tuple[ModelState, TaskReport]:
-    """Train the backbone, and return the new state without putting it in place."""
-    old, names = state.manifest, data.names_in(state.manifest.classes)
+    """Train the backbone, and return the new state without putting it in place. With no new image, it is `state`."""
+    old, progress = state.manifest, rank() == 0 and not settings.get("disable_tqdm")
     backbone.require_fitting(old.base_model, settings)
-    manifest = _with_task(backbone, old, names, heads)
-    ids = {name: class_id for class_id, name in enumerate(manifest.classes)}
-    labels = torch.tensor([ids[name] for name in names])[data.labels]
-    images = backbone.read(
-        data.images, rank() == 0 and not settings.get("disable_tqdm"), settings.get("feature_cache", False)
-    )
-
-    rule = state.rule()
     with TemporaryDirectory() as scratch, short_of_memory(_SMALLER_BATCH):
         settings = {"output_dir": scratch, **settings}  # `Trainer` wants one, though it saves nothing
         training_arguments(settings, backbone.hardware)  # a mistake shows before the images are read
+        cached = settings.get("feature_cache", False)
+        new = new_images(data, state, lambda data: backbone.read(data.images, progress, cached), skip_learned)
+        report = TaskReport(num_old_classes=len(old.classes), repeats=asdict(new.repeats))
+        if not len(new.rows):
+            return state, report
+
+        names = new.data.names_in(old.classes)
+        manifest = _with_task(backbone, old, names, heads)
+        ids = {name: class_id for class_id, name in enumerate(manifest.classes)}
+        labels, rule = torch.tensor([ids[name] for name in names])[new.data.labels], state.rule()
         lists = (manifest.classes, manifest.prompts, len(old.classes), manifest.task_sizes)
-        task = Task(len(old.tasks), images, labels, *lists, settings, method_info(old.method).stores_images)
+        task = Task(len(old.tasks), new.images, labels, *lists, settings, method_info(old.method).stores_images)
         learned = learn(state.open_head(), rule, task, state.backbone_memory(), callbacks)
+    if not learned.training["steps"] or learned.summary.get("update_kept") == 0:
+        manifest = replace(manifest, head_only_tasks=[*old.head_only_tasks, task.index])
+    files_N, tasks_N = torch.from_numpy(data.digests)[new.rows], torch.tensor(manifest.class_tasks)[labels]
+    images = state.learned_images().add(LearnedImages(files_N, new.pixels_N, labels, tasks_N))
+    state = replace(state, learned_images=lambda: images)
     outcome = learned.outcome
     state = replace(
         state, manifest=manifest, weights=backbone.weights(), head=outcome.linear._asdict(), shared=outcome.shared
@@ -108,13 +123,23 @@ def learn_task(
     require(not faulty, f"The task left NaN or infinity in {', '.join(faulty[:3])}. Lower the learning rate.")
 
     trial = outcome.held_out or (_sample_trial(task, state) if assess else None)
-    report = TaskReport(
-        images_per_class=dict(zip(names, data.labels.bincount().tolist(), strict=True)),
+    suspects = [
+        {
+            "image": describe(new.data.images[row], int(new.rows[row])),
+            "label": manifest.classes[labels[row]],
+            "looks_like": manifest.classes[other],
+            "score": score,
+        }
+        for row, other, score in outcome.suspects
+    ]
+    report = replace(
+        report,
+        task=task.index,
+        images_per_class=dict(zip(names, new.data.labels.bincount().tolist(), strict=True)),
         added=manifest.classes[len(old.classes) :],
-        num_old_classes=len(old.classes),
         **learned.training,
         accuracy=_accuracy(trial, manifest, held_out=outcome.held_out is not None or not learned.training["steps"]),
-        old_classes=None,
+        suspects=suspects,
         seconds=learned.seconds,
         method=learned.summary,
     )
@@ -171,7 +196,10 @@ def _sample_trial(task: Task, state: ModelState) -> Trial:
 def _accuracy(trial: Trial | None, manifest: Manifest, held_out: bool) -> dict[str, Any] | None:
     if trial is None or len(trial.labels) < MIN_TRIAL_IMAGES or len(manifest.classes) < 2:
         return None
+    count = len(trial.labels)
+    bursts = trial.bursts or count
+    if count >= MIN_FOR_SHARE and bursts < _BURSTY * count and bursts < _FEW_BURSTS * len(trial.labels.unique()):
+        return None
     pairs = sorted(zip(trial.labels.tolist(), trial.predictions.tolist(), strict=True))
-    return tally(((manifest.classes[a], manifest.classes[b]) for a, b in pairs), manifest.tasks) | {
-        "held_out": held_out
-    }
+    result = tally(((manifest.classes[a], manifest.classes[b]) for a, b in pairs), manifest.tasks)
+    return result | {"held_out": held_out, "independent_images": bursts}

@@ -19,6 +19,7 @@ from hf_nullspace.backbones import NETWORK_FILES, backbone_class
 from hf_nullspace.backbones.task_scaling import require_whole_scalings
 from hf_nullspace.backbones.weights import not_finite
 from hf_nullspace.classifier.card import render_card
+from hf_nullspace.classifier.learned_images import LearnedImages
 from hf_nullspace.classifier.migrations import manifest_from_1, memory_from_1
 from hf_nullspace.classifier.state import Manifest, ModelState
 from hf_nullspace.errors import UsageError, first_line, require
@@ -27,6 +28,7 @@ from hf_nullspace.registry import METHODS, all_methods
 
 FORMAT_VERSION = 2
 MANIFEST, CARD, MEMORY = "nullspace_config.json", "README.md", "memory.safetensors"
+LEARNED_IMAGES = "learned_images.safetensors"
 FILES = (MANIFEST, CARD, MEMORY, *NETWORK_FILES)
 _SHARED = "shared/"
 _MAX_JSON_BYTES, _MAX_SIDE = 2**26, 2**20
@@ -37,6 +39,8 @@ def encode_state(state: ModelState, location: str) -> dict[str, bytes]:
     manifest, head = state.manifest, state.head | {_SHARED + name: tensor for name, tensor in state.shared.items()}
     contents = backbone_class(manifest.base_model).files(manifest, state.config, state.weights, head, manifest.tasks)
     contents[MEMORY] = state.memory()
+    if len((images := state.learned_images()).files_N):
+        contents[LEARNED_IMAGES] = images._asdict()
     tensors = [name for name in contents if name.endswith(".safetensors")]
     files = {name: safetensors.torch.save(contents.pop(name), metadata={"format": "pt"}) for name in tensors}
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
@@ -56,7 +60,7 @@ def decode_state(locate: Callable[[str], Path], source: str) -> ModelState:
     require(
         found == wanted, f"{source} is damaged: its head does not have a `weight` and a `bias` for {count} classes."
     )
-    return ModelState(manifest, config, weights, head, cache(reader.memory), shared)
+    return ModelState(manifest, config, weights, head, cache(reader.memory), shared, cache(reader.learned_images))
 
 
 class _Reader:
@@ -90,6 +94,14 @@ class _Reader:
             fits = not count.dim() and count.item() in range(len(self.manifest.tasks) + 1)
             require(fits, "its num_tasks does not fit the model's tasks.")
         return memory_from_1(memory, self.manifest) if self._version == 1 else memory
+
+    def learned_images(self) -> LearnedImages:
+        """Without this file a model is whole. It only cannot tell which images it has learned."""
+        if LEARNED_IMAGES not in self._digests or not self._locate(LEARNED_IMAGES).is_file():
+            return LearnedImages.empty()
+        tensors = self.tensors(LEARNED_IMAGES)
+        with self.checking(LEARNED_IMAGES):
+            return LearnedImages.read(tensors, len(self.manifest.classes))
 
     @contextmanager
     def checking(self, name: str) -> Iterator[None]:

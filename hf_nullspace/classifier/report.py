@@ -11,24 +11,39 @@ from hf_nullspace.reporting.summaries import learn_summary
 MIN_TRIAL_IMAGES = 10
 
 
+class Prediction(list[dict[str, Any]]):
+    """An image's best classes, each a `label` and a `score`. The attributes are None for a head that cannot tell."""
+
+    familiarity: float | None = None
+    """From 0 to 1: about the share of the learned classes' images that are stranger than this one."""
+    unknown: bool | None = None
+    """Whether it is too unlike those for the scores to mean much."""
+
+
 @dataclass(frozen=True)
 class TaskReport:
     """What one call of `learn` did. Printing it gives the report of the `learn` command."""
 
-    images_per_class: dict[str, int]
-    added: list[str]
-    """Those of the task's classes that are new."""
     num_old_classes: int
-    steps: int
-    batch_size: int | None
-    loss: float | None
+    repeats: dict[str, Any]
+    """The images that were skipped: the numbers `learned` before and of `copies`, and `conflicts` of their labels."""
+    task: int | None = None
+    """The task's number, or None if no image was new and nothing changed."""
+    images_per_class: dict[str, int] = field(default_factory=dict)
+    added: list[str] = field(default_factory=list)
+    """Those of the task's classes that are new."""
+    steps: int = 0
+    batch_size: int | None = None
+    loss: float | None = None
     """The mean training loss."""
-    accuracy: dict[str, Any] | None
+    accuracy: dict[str, Any] | None = None
     """As from `evaluate`, on images of this task; `held_out` says whether the model was fitted to them."""
-    old_classes: dict[str, Any] | None
-    """The accuracy on old classes `before` and `after`, which is an estimate unless `measured` is true."""
-    seconds: dict[str, float]
-    method: dict[str, Any]
+    suspects: list[dict[str, Any]] = field(default_factory=list)
+    """Each `image` whose `label` looks wrong, the class that it `looks_like`, and that one's `score`. Surest first."""
+    old_classes: dict[str, Any] | None = None
+    """The accuracy on old classes `before` and `after`, if there is `eval_data` on which it was `measured`."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    method: dict[str, Any] = field(default_factory=dict)
     """The method's own account, such as the size of its bases."""
     evaluation: dict[str, Any] | None = None
     """What `evaluate` gives for the task's `eval_data`."""
@@ -55,6 +70,7 @@ def tally(pairs: Iterable[tuple[str, str]], tasks: list[list[str]]) -> dict[str,
         "accuracy": accuracy(totals),
         "num_images": totals.total(),
         "per_class": {name: accuracy([name]) for name in totals},
+        "counts": {name: [counts[name, name], total] for name, total in totals.items()},
         "per_task": [accuracy(task) for task in tasks],
         "confusions": [{"class": a, "taken_for": b, "images": n} for (a, b), n in counts.most_common() if a != b],
         "unknown_classes": [name for name in totals if name not in known],

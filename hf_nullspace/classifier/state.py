@@ -14,6 +14,7 @@ from hf_nullspace.backbones.images import Images
 from hf_nullspace.backbones.linear import Linear
 from hf_nullspace.backbones.task_scaling import is_scaling
 from hf_nullspace.classifier.history import History
+from hf_nullspace.classifier.learned_images import LearnedImages
 from hf_nullspace.classifier.parts import create_parts
 from hf_nullspace.data.names import class_key, require_few_enough
 from hf_nullspace.data.stored import count_stored
@@ -48,6 +49,8 @@ class Manifest(Blueprint):
     prompts: list[str] = field(default_factory=list)
     """The text that stands for each class."""
     tasks: list[list[str]] = field(default_factory=list)
+    head_only_tasks: list[int] = field(default_factory=list)
+    """The tasks that are known to have left the backbone's weights as they were."""
     results: list[Result] = field(default_factory=list)
     stored_images: int = 0
     withheld_images: int = 0
@@ -105,6 +108,7 @@ class ModelState:
     """What the parts need to go on learning. It is a function, so that predicting need not download it."""
     shared: dict[str, Tensor] = field(default_factory=dict)
     """The part of the head that belongs to no one class."""
+    learned_images: Callable[[], LearnedImages] = LearnedImages.empty
     history: History = field(default_factory=History, compare=False)
 
     @property
@@ -146,6 +150,14 @@ class ModelState:
         tasks_B = tasks_B if self.manifest.head.needs_task else None
         return head.scores_by_task(images, rows, torch.tensor(self.manifest.class_tasks), tasks_B, sizes)
 
+    def answers(self, images: Images, tasks_B: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """`logits`, and each image's familiarity if the head can tell."""
+        if self.differs_by_task:
+            return self.logits(images, None, tasks_B), None
+        head, z_BD = self.open_head(), images.features()
+        familiarity_B = head.familiarity(z_BD)
+        return head.scores(z_BD).cpu(), None if familiarity_B is None else familiarity_B.cpu()
+
     def _parts(self) -> tuple[Rule, Any]:
         return create_parts(self.manifest.method, self.manifest.model.head, self.manifest.method_args)
 
@@ -168,6 +180,10 @@ class ModelState:
     def with_result(self, result: Result) -> "ModelState":
         return replace(self, manifest=replace(self.manifest, results=[*self.manifest.results, result]))
 
+    def changed(self, **fields: Any) -> "ModelState":
+        """With these fields of the manifest, and without what was true only of the model before."""
+        return replace(self, manifest=replace(self.manifest, results=[], last_command="", **fields))
+
     def renamed(self, old: str, new: str) -> "ModelState":
         """Only the label changes. The class keeps its prompt, and so its scores."""
         manifest, class_id = self.manifest, self.manifest.class_id(old)
@@ -186,18 +202,15 @@ class ModelState:
         name = manifest.classes[class_id]
         require(len(manifest.classes) > 1, f"{name!r} is the model's only class. Delete the model instead.")
         kept = [index for index in range(len(manifest.classes)) if index != class_id]
-        manifest = replace(
-            manifest,
+        state = self.changed(
             classes=[manifest.classes[index] for index in kept],
             prompts=[manifest.prompts[index] for index in kept],
             tasks=[[other for other in task if other != name] for task in manifest.tasks],
-            results=[],
-            last_command="",
         )
-        rule = self.rule()
+        rule, images = self.rule(), self.learned_images().corrected({}, kept)
         rule.forget_class(class_id)
         head = self.open_head().removed(class_id) if not manifest.withheld_images else self._rows_without(class_id)
-        return replace(self, manifest=manifest).with_head(head, rule)
+        return replace(state, learned_images=lambda: images).with_head(head, rule)
 
     def _rows_without(self, class_id: int) -> Outcome:
         return Outcome(Linear(**without_row(self.head, class_id, Linear._fields)), self.shared)

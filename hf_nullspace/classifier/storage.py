@@ -15,7 +15,15 @@ from pydantic import TypeAdapter
 
 from hf_nullspace.backbones.checkpoint import BUNDLED_BASE, loading
 from hf_nullspace.classifier.history import History
-from hf_nullspace.classifier.model_files import CARD, FILES, MANIFEST, MEMORY, decode_state, encode_state
+from hf_nullspace.classifier.model_files import (
+    CARD,
+    FILES,
+    LEARNED_IMAGES,
+    MANIFEST,
+    MEMORY,
+    decode_state,
+    encode_state,
+)
 from hf_nullspace.classifier.notes import Notes
 from hf_nullspace.classifier.state import ModelState
 from hf_nullspace.errors import UsageError, require
@@ -23,7 +31,7 @@ from hf_nullspace.files import current, is_local, is_vacant, json_bytes, locked,
 from hf_nullspace.runtime.network import resolve_commit
 
 _UNDO, _LINEAGE = "undo", "lineage.json"
-LOCAL_FILES = (_LINEAGE,)
+LOCAL_FILES = (_LINEAGE, LEARNED_IMAGES)
 """Files of a model folder that no push sends."""
 OWN_FILES = (*FILES, *LOCAL_FILES)
 
@@ -183,6 +191,7 @@ def _read(folder: Path, prefix: str = "") -> ModelState:
     state = decode_state(lambda name: current(folder, prefix + name), str(folder / prefix))
     if current(folder, prefix + MEMORY).exists():
         state.memory()  # now, while the folder is sure to hold this version
+    state.learned_images()
     return state
 
 
@@ -220,9 +229,9 @@ def _with_bundled_base(state: ModelState, place: dict[str, str]) -> ModelState:
 
 
 def _contents(folder: Path, prefix: str = "") -> dict[str, bytes]:
-    """Loading checks the other files. A link in place of these two could bring any file into `undo/`."""
+    """Loading checks the other files. A link in place of these could bring any file into `undo/`."""
     paths = {name: current(folder, prefix + name) for name in OWN_FILES}
-    links = [name for name in (CARD, _LINEAGE) if paths[name].is_symlink()]
+    links = [name for name in (CARD, *LOCAL_FILES) if paths[name].is_symlink()]
     return {name: path.read_bytes() for name, path in paths.items() if path.is_file() and name not in links}
 
 
@@ -232,7 +241,8 @@ def _stale(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> dict[str, None
     Unless a tensor file goes, the models are of one kind, and a file that neither has of its own is the user's.
     """
     names = old.keys() - new.keys()
-    return dict.fromkeys(names if any(name.endswith(".safetensors") for name in names) else [])
+    other_kind = any(name.endswith(".safetensors") for name in names - {LEARNED_IMAGES})
+    return dict.fromkeys(names if other_kind else names & {LEARNED_IMAGES})
 
 
 def _emptied_undo(folder: Path) -> dict[str, None]:

@@ -5,11 +5,13 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hf_nullspace.data.columns import find_image_column, find_label_column, image_sources, read_labels
+from hf_nullspace.data.identity import Rows, short_digest
 from hf_nullspace.data.images import ImageSource, image_content
 from hf_nullspace.data.names import class_key
 from hf_nullspace.data.reading import Reading, Unlabelled
@@ -56,30 +58,35 @@ class TaskData:
         held_out = not (source.layout.has_splits and splits_for(source, "train").count(split))
         return cls(name, images, labels, [names[i] for i in present], source.summary(), held_out)
 
-    def read_evaluation_data(self, data: Data, reading: Reading) -> "TaskData":
-        """Test images for this task: without any that it trains on, unless that leaves none."""
-        return self.read(data, replace(reading, split=None), test=True)._apart_from(self)
+    @cached_property
+    def digests(self) -> np.ndarray:
+        """A number for each image, from its file's content."""
+        return np.array([short_digest(image_content(source)) for source in self.images], np.int64)
 
-    def _apart_from(self, task: "TaskData") -> "TaskData":
-        learned = {hashlib.sha256(image_content(source)).digest() for source in task.images}
-        rows = [
-            i for i, image in enumerate(self.images) if hashlib.sha256(image_content(image)).digest() not in learned
-        ]
-        test, found = self, list(self.found)
-        if 0 < len(rows) < len(self.ids):
-            found.append(f"Images that are also in the training data, left out: {len(self.ids) - len(rows):,}.")
-            present, labels = np.unique(self.ids[rows], return_inverse=True)
-            classes = [self.classes[index] for index in present.tolist()]
-            test = replace(self, images=[self.images[row] for row in rows], ids=labels, classes=classes)
-        if not (held_out := self.held_out and bool(rows)):
+    def only(self, rows: np.ndarray) -> "TaskData":
+        """These images, in order, and the classes that they have."""
+        if len(rows) == len(self.ids):
+            return self
+        present, ids = np.unique(self.ids[rows], return_inverse=True)
+        return replace(
+            self, images=Rows(self.images, rows.tolist()), ids=ids, classes=[self.classes[i] for i in present]
+        )
+
+    def read_evaluation_data(self, data: Data, reading: Reading, learned: np.ndarray) -> "TaskData":
+        """Test images for this task: without its own or those with the digests `learned`, unless that leaves none."""
+        test = self.read(data, replace(reading, split=None), test=True)
+        rows, found = np.flatnonzero(~np.isin(test.digests, np.concatenate([self.digests, learned]))), list(test.found)
+        if 0 < len(rows) < len(test.ids):
+            found.append(f"Images that are also in the training data, left out: {len(test.ids) - len(rows):,}.")
+            test = test.only(rows)
+        if not (held_out := test.held_out and len(rows) > 0):
             found.append("These are training images, so their accuracy is not recorded as a result.")
         return replace(test, found=[f"Evaluation data: {line}" for line in found], held_out=held_out)
 
     def digest(self, settings: Mapping[str, Any]) -> str:
         """The same for the same images, classes and settings, wherever the files lie."""
         hashed = hashlib.sha256(json.dumps([self.classes, self.ids.tolist(), settings], sort_keys=True).encode())
-        for source in self.images:
-            hashed.update(image_content(source))
+        hashed.update(self.digests.tobytes())
         return hashed.hexdigest()
 
     def names_in(self, classes: Sequence[str]) -> list[str]:

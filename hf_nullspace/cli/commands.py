@@ -3,6 +3,7 @@
 import json
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from hf_nullspace.backbones.checkpoint import load_verified
@@ -18,7 +19,7 @@ from hf_nullspace.data.cache import unreadable_message
 from hf_nullspace.data.walk import images_under
 from hf_nullspace.errors import require
 from hf_nullspace.files import locked
-from hf_nullspace.reporting.summaries import evaluation_summary, info_summary
+from hf_nullspace.reporting.summaries import evaluation_summary, forget_summary, info_summary
 from hf_nullspace.reporting.tables import closing_table, format_table, printable
 
 
@@ -37,10 +38,7 @@ def learn(args: Namespace) -> Iterator[str]:
 
 
 def predict(args: Namespace) -> Iterator[str]:
-    missing = [path for path in args.paths if not Path(path).exists()]
-    require(len(missing) < len(args.paths), f"There is no such file or folder: {', '.join(missing)}.")
-    paths = (image for path in args.paths for image in (images_under(path) if Path(path).is_dir() else [path]))
-
+    paths = _images(args)
     faults, count = [], 0
     for path, answer in _load(args).predict_each(paths, args.top_k, args.task):
         if isinstance(answer, str):
@@ -48,9 +46,14 @@ def predict(args: Namespace) -> Iterator[str]:
             continue
         count += 1
         if args.json:  # one array, written as it grows
-            yield ("[" if count == 1 else ",") + json.dumps({"path": path, "predictions": answer})
+            yield ("[" if count == 1 else ",") + json.dumps(
+                {"path": path, "predictions": answer, "unknown": answer.unknown, "familiarity": answer.familiarity}
+            )
         else:
-            yield "\t".join(map(printable, [str(path), *(f"{p['label']} {p['score']:.1%}" for p in answer)]))
+            cells = [str(path), *(f"{p['label']} {p['score']:.1%}" for p in answer)]
+            if answer.familiarity is not None:
+                cells.append(f"{'UNKNOWN, ' if answer.unknown else ''}familiarity {answer.familiarity:.3f}")
+            yield "\t".join(map(printable, cells))
     require(count or faults, f"There is no image under {', '.join(args.paths)}.")
     if args.json:
         yield "]" if count else "[]"
@@ -61,8 +64,20 @@ def evaluate(args: Namespace) -> Iterator[str]:
     reading = {
         key: getattr(args, key) for key in ("image_column", "label_column", "class_folders", "no_label", "split")
     }
-    result = _load(args).evaluate(args.data, **reading)
+    result = _load(args).evaluate(args.data, report=args.report, **reading)
     yield json.dumps(result, indent=2) if args.json else evaluation_summary(result)
+
+
+def embed(args: Namespace) -> Iterator[str]:
+    paths = list(_images(args))
+    require(paths, f"There is no image under {', '.join(args.paths)}.")
+    for index, (path, row) in enumerate(zip(paths, _load(args).embed(paths), strict=True)):
+        if args.json:
+            yield ("," if index else "[") + json.dumps({"path": path, "embedding": row.tolist()})
+        else:
+            yield "\t".join([printable(str(path)), *(f"{value:.7g}" for value in row.tolist())])
+    if args.json:
+        yield "]"
 
 
 def info(args: Namespace) -> Iterator[str]:
@@ -81,7 +96,21 @@ def classes(args: Namespace) -> Iterator[str]:
             for name in args.remove:
                 state = state.without_class(name)
             write_model(folder, state)
+    elif args.merge or args.add:
+        with _changing(folder, args) as classifier:
+            for source, into in args.merge:
+                classifier.merge_classes(source, into)
+            for name in args.add:
+                classifier.add_class(name)
     yield format_table(list(enumerate(open_model(folder).manifest.classes)), "<")
+
+
+def forget(args: Namespace) -> Iterator[str]:
+    with _changing(Path(args.model).expanduser(), args) as classifier:
+        before = classifier.classes
+        classifier.forget(args.task, args.label, args.relabel)
+    gone = sorted(set(before) - set(classifier.classes))
+    yield forget_summary(args.task, args.label, args.relabel, gone, args.task in classifier.manifest.head_only_tasks)
 
 
 def undo(args: Namespace) -> Iterator[str]:
@@ -101,6 +130,22 @@ def push(args: Namespace) -> Iterator[str]:
     if args.base_model:  # the upload names it, so it must be the right one
         load_verified(state.manifest.base_model, state.manifest.base_fingerprint)
     yield push_model(state, args.repo_id, not args.public, args.include_base, None, args.include_images, args.force)
+
+
+def _images(args: Namespace) -> Iterator[str]:
+    missing = [path for path in args.paths if not Path(path).exists()]
+    require(len(missing) < len(args.paths), f"There is no such file or folder: {', '.join(missing)}.")
+    return (image for path in args.paths for image in (images_under(path) if Path(path).is_dir() else [path]))
+
+
+@contextmanager
+def _changing(folder: Path, args: Namespace) -> Iterator[ContinualClassifier]:
+    """All that is done to the classifier is saved as one change, while no other command makes one."""
+    require_model(folder)
+    with locked(folder):
+        classifier = ContinualClassifier.from_pretrained(folder, base_model=args.base_model)
+        yield classifier
+        classifier.save_pretrained(folder)
 
 
 def _load(args: Namespace) -> ContinualClassifier:

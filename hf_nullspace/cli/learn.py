@@ -62,9 +62,13 @@ def learn_into(folder: Path, data: str, given: dict[str, Any]) -> Iterator[str]:
             logger.info("There is no model in %s, so a new one starts, from %s with %s.", folder, base, method)
             classifier = ContinualClassifier.from_base(**settings)
         report = classifier.learn(task, eval_data=options["eval_data"], **vars(reading))
-        classifier.state = replace(classifier.state, manifest=replace(classifier.manifest, last_command=command))
-        classifier.save_pretrained(folder)
+        changed = report.task is not None or not exists
+        if changed:
+            classifier.state = replace(classifier.state, manifest=replace(classifier.manifest, last_command=command))
+            classifier.save_pretrained(folder)
     yield str(report)
+    if not changed:
+        return
     yield f"{'Updated the' if exists else 'Started a new'} model in {folder}. It has {len(classifier.classes)} classes."
 
 

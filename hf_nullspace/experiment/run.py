@@ -96,7 +96,9 @@ def _run_tasks(plan: Plan, clock: float) -> dict[str, Any]:
                 else None
             )
             before = classifier.state
-            report = classifier.learn(data, callbacks=[progress, tracking], assess=False, heads=heads, report_to="none")
+            report = classifier.learn(
+                data, callbacks=[progress, tracking], assess=False, heads=heads, skip_learned=False, report_to="none"
+            )
             stopwatch = Stopwatch(report.seconds)
             with stopwatch.measure("eval"):
                 row, saved_row = evaluator.after(group[-1])

@@ -17,6 +17,7 @@ from hf_nullspace.heads.discriminant import edits
 from hf_nullspace.heads.discriminant.bursts import find_bursts
 from hf_nullspace.heads.discriminant.drift import carried
 from hf_nullspace.heads.discriminant.memory import Memory
+from hf_nullspace.heads.discriminant.statistics import NO_TASK
 from hf_nullspace.heads.guard import choose_share, improves_on
 from hf_nullspace.heads.losses import training_stage
 from hf_nullspace.heads.stage import Stage
@@ -105,7 +106,7 @@ class GaussianHead(Head):
         count, size = self.linear.weight.shape
         memory = Memory.read(self.memory, count, size)
         moves: dict[tuple[int, int], int | None] = dict.fromkeys(
-            (task, class_id) for task in memory.statistics.batches.tasks_G.tolist()
+            (task, class_id) for task in (NO_TASK, *memory.statistics.batches.tasks_G.tolist())
         )
         kept = [other for other in range(count) if other != class_id]
         # Its labels were not wrong, so the evidence stays whole.

@@ -39,7 +39,7 @@ def test_a_removed_class_is_gone_and_can_be_learned_again(classifier, tasks):
 
     if not classifier.manifest.head.extends_classes:
         with pytest.raises(UsageError, match=r"\['red'\] already"):
-            classifier.learn(tasks[0])
+            classifier.learn(tasks[0]["test"])
     classifier.learn(tasks[0]["train"].filter(bool, input_columns="label"))
     assert classifier.classes == ["red", "blue", "yellow", "green"]
 

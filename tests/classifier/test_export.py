@@ -6,7 +6,7 @@ import torch
 from hf_nullspace import UsageError
 from hf_nullspace.registry import METHODS
 from tests.contract.worker import ADAPTER_CASES
-from tests.support import photo_folder, python, scores, start
+from tests.support import FAMILIES, photo_folder, python, scores, start
 
 NO_EXPORT = ("trgp", "moe4adapters", "proof")
 WITHOUT_THE_PACKAGE = """
@@ -27,6 +27,9 @@ def test_every_method_and_backbone_gives_the_same_scores_without_the_package(che
         layers = [1] if METHODS[method].joint else None
         classifier = start(checkpoints[family], method, bf16=False, adapter_layers=layers)
         classifier.learn(tasks[0]), classifier.learn(tasks[1])
+        if method == "soft_nullspace":  # a class with two means, and one with none
+            classifier.merge_classes("green", "red")
+            classifier.add_class("green") if family in FAMILIES else classifier.learn(tasks[0]["test"])
         # The guard may have kept no update, and the export's adapters must be tested all the same.
         adapter = {name: tensor + 0.02 * torch.randn_like(tensor) for name, tensor in classifier.state.weights.items()}
         classifier.state.weights.update(adapter)
@@ -36,13 +39,15 @@ def test_every_method_and_backbone_gives_the_same_scores_without_the_package(che
         classifier.backbone.load_weights(adapter)
         folder = tmp_path / f"{method}_{family}"
         classifier.export(folder)
-        expected[folder] = scores(classifier, images)
+        expected[folder] = classifier.classes, scores(classifier, images), classifier.predict(images)
         assert not any(checkpoints[family].encode() in path.read_bytes() for path in folder.iterdir())
 
     env = {"HF_MODULES_CACHE": str(tmp_path / "modules")}
     answers = json.loads(python("-c", WITHOUT_THE_PACKAGE, json.dumps(images), *expected, cwd=tmp_path, env=env).stdout)
-    for (folder, table), rows in zip(expected.items(), answers, strict=True):
-        actual = [[{p["label"]: p["score"] for p in row}[name] for name in classifier.classes] for row in rows]
+    for (folder, (classes, table, own)), rows in zip(expected.items(), answers, strict=True):
+        actual = [[{p["label"]: p["score"] for p in row}[name] for name in classes] for row in rows]
+        assert [row[0].get("unknown") for row in rows] == [answer.unknown for answer in own]
+        assert [row[0].get("familiarity") for row in rows] == pytest.approx([a.familiarity for a in own], abs=1e-2)
         assert (torch.tensor(actual) - table).abs().max() < 1e-3, folder
 
 

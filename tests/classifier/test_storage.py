@@ -10,8 +10,9 @@ from peft import AutoPeftModel, PeftModel, get_peft_model_state_dict
 from transformers import AutoModel
 
 from hf_nullspace import ContinualClassifier, UsageError
+from hf_nullspace.classifier.learned_images import LearnedImages
 from hf_nullspace.classifier.state import Result
-from hf_nullspace.classifier.storage import open_model, write_model
+from hf_nullspace.classifier.storage import LOCAL_FILES, open_model, write_model
 from tests.support import assert_identical, save_tiny_checkpoint, start, state_of
 
 FILES = [
@@ -37,7 +38,7 @@ def saved(learned, tmp_path):
 
 
 def test_a_moved_model_predicts_the_same_without_its_text_tower(learned, saved, tasks, tmp_path):
-    assert sorted(path.name for path in saved.iterdir()) == sorted(["README.md", "config.json", "lineage.json", *FILES])
+    assert sorted(path.name for path in saved.iterdir()) == sorted(["README.md", "config.json", *LOCAL_FILES, *FILES])
     loaded = ContinualClassifier.from_pretrained(saved.rename(tmp_path / "moved"))
     del loaded.backbone.base.text_model
     images = tasks[0]["test"]["image"]
@@ -128,7 +129,7 @@ def test_a_model_asked_for_float32_stays_in_float32(clip, tmp_path):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_any_state_reads_back_as_it_was_written(seed, learned, tmp_path):
-    draw, state = random.Random(seed), learned.state
+    draw, state = random.Random(seed), replace(learned.state, learned_images=LearnedImages.empty)
     signs = "aZ09 _/\\\"'`${}<>|\n\t\0é猫🐦\u2028"
     classes = [f"{index}" + "".join(draw.choices(signs, k=draw.randint(0, 12))) for index in range(draw.randint(1, 9))]
     tasks = [classes, *(draw.sample(classes, draw.randint(0, len(classes))) for _ in range(draw.randint(0, 3)))]

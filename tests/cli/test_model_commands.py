@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -40,7 +41,8 @@ def test_the_workflow_on_a_conv_net(command):
     assert "Set method to one of: gpcns" in command("learn", "net", "one", *start[:2], status=2).err
     command("learn", "net", "one", *start)
     assert "Old classes, measured" in command("learn", "net", "two", *start, "--eval_data", "one").out
-    assert "['ant', 'no'] already" in command("learn", "net", "two", status=2).err
+    photo_folder(Path("more"), {"ant": "black", "no": "white"})
+    assert "['ant', 'no'] already" in command("learn", "net", "more", status=2).err
     assert re.search("Stored images +24.*Task 1 +ant, no", command("info", "net").out, re.DOTALL)
 
     for wrong in ([], ["--task", 2], ["--task", -1]):
@@ -58,7 +60,7 @@ def test_the_workflow_on_a_conv_net(command):
 
 
 def test_the_default_methods_report_has_no_estimate_for_old_classes(command, model, tmp_path):
-    photo_folder(tmp_path / "three", {"puppy": "red", "ant": "green"}, count=8)
+    photo_folder(tmp_path / "three", {"ant": "green", "puppy": "red"}, count=8)
     report = command("learn", model, "three").out
     assert "16 held-out images" in report and "puppy as dog" in report
     assert "Evaluation data (--eval_data) measures it" in report and "did not train" in report

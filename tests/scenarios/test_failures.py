@@ -17,17 +17,32 @@ from tests.stand_in_hub import StandInHub
 from tests.support import QUICK, assert_identical, everything_in, flags, python, start, state_of
 
 
-def test_learn_stopped_at_any_moment_leaves_the_old_model_or_the_new_and_can_run_again(command, clip, tmp_path):
-    command("learn", "old", "one", "--model_name_or_path", clip, "--method", "dmnsp", *flags(QUICK))
-    python("-m", "tests.killer", tmp_path, 50, "learn", tmp_path / "two")
+@pytest.mark.parametrize(
+    ("count", "words"),
+    [
+        (50, "learn two"),
+        (8, "forget --task 0 --label cat --relabel lion"),
+        (8, "classes --merge cat dog"),
+        (8, "classes --add emu"),
+    ],
+)
+def test_a_change_stopped_at_any_moment_leaves_the_old_model_or_the_new_and_can_run_again(
+    count, words, command, clip, tmp_path
+):
+    method = ["--method", "dmnsp", *flags(QUICK)] if words == "learn two" else []
+    command("learn", "old", "one", "--model_name_or_path", clip, *method)
+    python("-m", "tests.killer", tmp_path, count, *(tmp_path / w if w == "two" else w for w in words.split()))
 
     def model(folder):
         return encode_state(open_model(folder), ".")
 
     old, new = model(tmp_path / "old"), model(tmp_path / "unbroken")
     stopped = [model(folder) for folder in tmp_path.glob("stopped-*")]
-    assert len(stopped) == 55 and old != new
-    assert stopped.count(old) + stopped.count(new) == 55 and min(stopped.count(old), stopped.count(new)) > 5
+    assert len(stopped) == count + 5 and old != new
+    assert (
+        stopped.count(old) + stopped.count(new) == count + 5
+        and min(stopped.count(old), stopped.count(new)) > count // 10
+    )
     for folder in tmp_path.glob("again-*"):
         assert model(folder) == new
         assert encode_state(storage.undo_last_change(folder), ".") == old

@@ -101,9 +101,10 @@ def test_a_large_class_does_not_win_by_its_size(min_images, clip, uneven):
 def test_every_image_is_found_under_its_class_and_clutter_is_not(command, clip):
     classes = dict(zip(["bus", "train", "test tube", "007", "no", "Ünïcode 猫"], COLOURS, strict=True))
     root = photo_folder(Path("photos"), classes, 2)
+    greens = iter(fresh("green", 8))
     for name in ("val_1.jpg", "UPPER.JPG", "2019/may/a.jpeg", "download", "a.jpg_large", "b.webp", "c.tiff", "d.gif"):
         (root / "train" / name).parent.mkdir(parents=True, exist_ok=True)
-        fresh("green", 1)[0].save(root / "train" / name, None if name[1] == "." and "_" not in name else "JPEG")
+        next(greens).save(root / "train" / name, None if name[1] == "." and "_" not in name else "JPEG")
     for folder in (root, root / "bus"):
         for name in (".DS_Store", "Thumbs.db", "._a.jpg", "notes.txt", "__MACOSX/a.jpg", ".ipynb_checkpoints/a.jpg"):
             (folder / name).parent.mkdir(exist_ok=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 from hf_nullspace.backbones.base import Tensors
 from hf_nullspace.backbones.head_scores import NEVER
 from hf_nullspace.backbones.linear import Linear
+from hf_nullspace.errors import require
 from hf_nullspace.heads.discriminant.memory import Memory
 from hf_nullspace.heads.discriminant.statistics import NO_TASK
 
@@ -27,7 +28,13 @@ class Correction(NamedTuple):
 def corrected(memory: Memory, correction: Correction) -> Memory:
     """`memory` must have the prompts of any new classes already."""
     batches, evidence, names, aliases = memory.statistics.batches, memory.evidence, memory.names, memory.aliases
-    pairs = zip(batches.tasks_G.tolist(), batches.classes_G.tolist(), strict=True)
+    pairs = list(zip(batches.tasks_G.tolist(), batches.classes_G.tolist(), strict=True))
+    staying = set(pairs) - correction.moves.keys()
+    require(
+        not any((NO_TASK, class_id) in staying for _, class_id in correction.moves.keys() - set(pairs)),
+        "An earlier version of the package pooled those images with their class's others, so they cannot be told "
+        "apart. Remove the class with `classes --remove`, and learn it again.",
+    )
     ids = {old: new for new, old in enumerate(correction.kept)}
     targets = [correction.moves.get(pair, pair[1]) for pair in pairs]
     targets_G = torch.tensor([-1 if target is None else target for target in targets], dtype=torch.long)
