@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := 2.13.0
+OLDEST ?= .venv-oldest
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 
-.PHONY: install quickstart test lint format
+.PHONY: install quickstart test test-gpu install-oldest test-oldest lint format
 
 install: $(VENV)/.installed
 
@@ -29,6 +30,24 @@ quickstart: install
 # The test models are too small to keep several threads busy, so each core takes files of its own.
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
+
+test-gpu: install
+	HF_NULLSPACE_TEST_GPU=1 $(BIN)/pytest tests/gpu
+
+install-oldest: $(OLDEST)/.installed
+
+# Every dependency at its lower bound. This environment also has timm, whose torchvision needs PyPI's build of torch.
+$(OLDEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(PYTHON) -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; e = p["optional-dependencies"]; \
+		print(*p["dependencies"], *e["timm"], *e.get("onnx", []), sep="\n")' | sed 's/>=/==/' > $(OLDEST)/lowest.txt
+	$(OLDEST)/bin/pip install --quiet --no-compile --requirement $(OLDEST)/lowest.txt torchvision==0.26.0 pytest pytest-xdist
+	$(OLDEST)/bin/pip install --quiet --no-deps --editable .
+	touch $@
+
+# A cross-section of the suite: each library's seams, and not each method again.
+test-oldest: install-oldest
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile $$(cat tests/oldest.txt)
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,9 +2,10 @@ import os
 import shutil
 import tempfile
 
-# The suite runs on the CPU, where results repeat bit for bit.
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
-os.environ["ACCELERATE_USE_CPU"] = "true"
+# The suite runs on the CPU, where results repeat bit for bit. `make test-gpu` runs the tests that need a GPU.
+if "HF_NULLSPACE_TEST_GPU" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["ACCELERATE_USE_CPU"] = "true"
 # Subprocesses too keep their feature cache out of the user's.
 os.environ["HF_ASSETS_CACHE"] = tempfile.mkdtemp()
 
