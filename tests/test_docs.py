@@ -29,7 +29,7 @@ def photos(tmp_path, monkeypatch):
     photo_folder(tmp_path / "photos/test", {"jay": "blue", "finch": "green"})
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/backbones.md"])
 def test_python_examples(page, photos, checkpoints, colours_on_disk, capsys):
     stand_ins = {SIGLIP: checkpoints["siglip"], "uoft-cs/cifar100": colours_on_disk, "fine_label": "label"}
     for code in blocks(page, "python"):
@@ -84,3 +84,13 @@ def test_the_tables_and_cards_are_those_of_the_committed_results():
     written = dict(runpy.run_path(ROOT / "scripts/write_results.py")["texts"]())
     assert ROOT / "model_cards/cifar100_superclass/gpcns/README.md" in written
     assert [path for path, text in written.items() if path.read_text() != text] == []
+
+
+def test_the_table_of_defaults_is_that_of_the_code():
+    assert runpy.run_path(ROOT / "scripts/write_settings.py")["page"]() == (ROOT / "docs/settings.md").read_text()
+
+
+def test_the_backbones_page(photos, checkpoints):
+    for line in blocks("docs/backbones.md", "bash")[0].splitlines():
+        words = shlex.split(line.replace("facebook/dinov2-small", checkpoints["dinov2"]))[1:]
+        assert main(words + ["--model_name_or_path", checkpoints["siglip"]] * ("dinov2" not in line)) == 0

@@ -25,6 +25,7 @@ from hf_nullspace.data.images import describe
 from hf_nullspace.data.names import require_few_enough
 from hf_nullspace.errors import require
 from hf_nullspace.heads.base import Head, Outcome, Trial
+from hf_nullspace.heads.zero_shot_check import require_no_collapse
 from hf_nullspace.registry import method_info
 from hf_nullspace.reporting.summaries import MIN_FOR_SHARE
 from hf_nullspace.rules.base import Place, Rule
@@ -121,6 +122,8 @@ def learn_task(
     state = state.with_memory(rule, outcome.memory, learned.backbone_memory)
     faulty = not_finite(state.weights | state.head | state.shared | state.memory())
     require(not faulty, f"The task left NaN or infinity in {', '.join(faulty[:3])}. Lower the learning rate.")
+    if assess and learned.training["steps"] and manifest.head.needs_text and not backbone.adapts:
+        require_no_collapse(task, state.logits(task.images))
 
     trial = outcome.held_out or (_sample_trial(task, state) if assess else None)
     suspects = [

@@ -57,7 +57,7 @@ def setting_types() -> dict[str, Any]:
     return training_types() | own_types()
 
 
-def _defaults(run: RunSettings) -> dict[str, Any]:
+def default_settings(run: RunSettings) -> dict[str, Any]:
     own = with_defaults(run.method, run.model_name_or_path, {})
     own["method_args"] = all_method_args(run.method, own["head"], own["method_args"])
     model = take(ModelSettings, own).in_use()
@@ -98,7 +98,7 @@ def make_plan(recipe: Recipe) -> Plan:
     training["torch_compile"] = model.adapter != "none" and hardware.wants_compiling(training, num_images)
 
     config = asdict(run) | model.in_use() | asdict(benchmark.settings) | training | hardware.as_settings()
-    defaults = _defaults(run)
+    defaults = default_settings(run)
     require_same_run(config, defaults, output_dir)
     if upload.push_to_hub:
         repo_id, private = upload.hub_model_id or output_dir.resolve().name, upload.hub_private_repo is not False

@@ -50,13 +50,17 @@ def test_every_method_learns_and_its_model_opens_in_float32(method, family, prec
     ours = scores(classifier, images, task)
     assert method == "zero_shot" or (ours[:, 2:].argmax(1) + 2).tolist() == labels
     classifier.save_pretrained(tmp_path)
-    assert_close(scores(ContinualClassifier.from_pretrained(tmp_path, bf16=False), images, task), ours, atol=0.1, rtol=0)
+    assert_close(
+        scores(ContinualClassifier.from_pretrained(tmp_path, bf16=False), images, task), ours, atol=0.1, rtol=0
+    )
 
 
 @pytest.mark.parametrize("method", ["dmnsp", "nullspace_lora"])
 def test_compiled_layers_learn_the_same(method, checkpoints, tasks):
     exact = {"bf16": False, "adapter_dropout": 0, "min_crop_area": 1, "optim": "sgd", "learning_rate": 0.1}
-    plain, compiled = (two_tasks(checkpoints["siglip"], method, tasks, torch_compile=on, **exact) for on in (False, True))
+    plain, compiled = (
+        two_tasks(checkpoints["siglip"], method, tasks, torch_compile=on, **exact) for on in (False, True)
+    )
     images = tasks[1]["test"]["image"][:]
     assert compiled.backbone.is_compiled and not plain.backbone.is_compiled
     assert_close(scores(compiled, images), scores(plain, images), atol=0.02, rtol=0)

@@ -4,6 +4,7 @@ from torch.nn.functional import cross_entropy, normalize
 from torch.testing import assert_close
 from transformers import TrainerCallback
 
+from hf_nullspace import UsageError
 from hf_nullspace.backbones.linear import Linear
 from hf_nullspace.heads.rapf import RAPF, RAPFConfig, Replayed, _Model, covariance_factor, fused, hard_pairs
 from tests.support import start
@@ -87,3 +88,19 @@ def test_the_rate_steps_by_epoch(method, epochs, factors, clip, tasks):
 
     start(clip, method, num_train_epochs=epochs, warmup_steps=0).learn(tasks[0], callbacks=[Rates()])
     assert rates == pytest.approx([factor for factor in factors for _ in range(2)])
+
+
+def test_a_small_task_does_not_drown_in_the_replay():
+    assert len(Replayed(RAPFConfig(), 3, 10)({}, 0, 1)["replayed"]) == 7  # 70 samples for its 10 images, not 2,000
+
+
+def test_a_task_that_ends_far_below_zero_shot_is_refused(clip, tasks, monkeypatch):
+    classifier, data = start(clip, "rapf"), tasks[0]["train"]
+    z = normalize(classifier.backbone.read(data["image"]).features())
+    means = torch.stack([z[torch.tensor(data["label"][:]) == label].mean(0) for label in (0, 1)])
+    monkeypatch.setattr(classifier.backbone.text, "linear", lambda e: Linear(normalize(means), torch.zeros(2)))
+    monkeypatch.setattr(RAPF, "scores", lambda self, z: -self.linear(z))
+    monkeypatch.setattr("hf_nullspace.heads.rapf._Model.mapped", lambda self, z: z + 0 * self.map_DD.sum())
+    with pytest.raises(UsageError, match="too small for the method: it would get 0%"):
+        classifier.learn(data)
+    assert not classifier.classes

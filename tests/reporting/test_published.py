@@ -4,7 +4,7 @@ import pytest
 
 from hf_nullspace.classifier.parts import all_method_args
 from hf_nullspace.config import RunSettings
-from hf_nullspace.experiment.plan import _defaults
+from hf_nullspace.experiment.plan import default_settings
 from hf_nullspace.experiment.sweep import expand
 from hf_nullspace.recipe_files import load_recipe, shipped_recipes
 from hf_nullspace.registry import with_defaults
@@ -15,7 +15,7 @@ from hf_nullspace.reporting.runs import Run
 def full_run(values, world_size=1):
     """The results that a recipe's values would lead to on the real data."""
     method, model = values["method"], values["model_name_or_path"]
-    defaults, given = _defaults(RunSettings(model, method=method)), with_defaults(method, model, values)
+    defaults, given = default_settings(RunSettings(model, method=method)), with_defaults(method, model, values)
     config = defaults | given | {"method_args": all_method_args(method, given["head"], given["method_args"])}
     history = [{"images_per_class": {"all": values["expected_train_images"]}}]
     sizes = {"tasks": [["a"] * values["expected_classes"]], "test_sizes": [values.get("expected_test_images", 1)]}
