@@ -24,6 +24,7 @@ from transformers import (
     SiglipConfig,
     SiglipImageProcessorPil,
     SiglipModel,
+    TrainingArguments,
     ViTConfig,
     ViTForImageClassification,
     ViTImageProcessorPil,
@@ -52,6 +53,11 @@ QUICK = {
     "learning_rate": 1e-2,
     "adapter_bottleneck": 8,
     "disable_tqdm": True,
+}
+CHECKPOINTING = {
+    "activation_checkpointing"
+    if hasattr(TrainingArguments, "activation_checkpointing")
+    else "gradient_checkpointing": True
 }
 QUICK_CONV = {"per_device_train_batch_size": 8, "num_train_epochs": 2, "disable_tqdm": True}
 ON_PRETRAINED = [name for name, info in METHODS.items() if PRETRAINED in info.backbones]

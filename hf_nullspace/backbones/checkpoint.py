@@ -104,8 +104,10 @@ class Checkpoint:
         return self.name_or_path if self.revision and not self.subfolder else None
 
     def load_model(self) -> Any:
+        config = self._load(AutoConfig)
+        require(config.model_type == self.model_type, f"{self.name_or_path!r} is not a {self.model_type} model.")
         # A config may name an attention kernel, which transformers would fetch and run.
-        attention = "sdpa" if _model_class(self._load(AutoConfig))._supports_sdpa else "eager"
+        attention = "sdpa" if _model_class(config)._supports_sdpa else "eager"
         # Without `dtype`, a 16-bit file would load as such.
         options = {"dtype": torch.float32, "attn_implementation": attention, "output_loading_info": True}
         if BUNDLED_BASE in (self.subfolder, Path(self.name_or_path).name):

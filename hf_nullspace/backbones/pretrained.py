@@ -44,7 +44,7 @@ class PretrainedBackbone(Backbone):
         super().__init__(blueprint, config, hardware, settings)
         model.requires_grad_(False)
         tower = getattr(model, "vision_model", model)
-        self._options = fit_to_size(tower, blueprint.preprocessing.size)
+        self._options = fit_to_size(tower, blueprint.model.image_size)
         stack = found[1] if (found := find_stack(tower)) else []
         self._stack, self.is_compiled = list(stack), False
         text = find_stack(model.text_model) if blueprint.base_model.has_text else None

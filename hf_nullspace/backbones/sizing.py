@@ -4,8 +4,11 @@ from inspect import signature
 from typing import Any
 
 
-def fit_to_size(tower: Any, size: tuple[int, int]) -> dict[str, Any]:
-    """Ready the tower for images of this height and width, and return what each of its passes must be told."""
+def fit_to_size(tower: Any, side: int | None) -> dict[str, Any]:
+    """Ready the tower for square images of this size, and return what each of its passes must be told."""
+    if side is None:
+        return {}
+    size = (side, side)
     inner = getattr(tower, "timm_model", None)
     if inner is not None:
         if hasattr(inner, "set_input_size") and tuple(tower.config.pretrained_cfg["input_size"][1:]) != size:

@@ -25,7 +25,7 @@ def standalone_model(
 ) -> NullSpaceClassifier:
     """`maps` are matrices that act on the embedding before the head does."""
     base = load_verified(blueprint.base_model, blueprint.base_fingerprint)
-    options = fit_to_size(getattr(base, "vision_model", base), blueprint.preprocessing.size)
+    options = fit_to_size(getattr(base, "vision_model", base), blueprint.model.image_size)
     bottleneck = adapter if isinstance(adapter, NullSpaceAdapterConfig) else None
     require(not bottleneck or bottleneck.experts == 1, "A model with several experts in a layer has no export.")
     if adapter and not bottleneck:

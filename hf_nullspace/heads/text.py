@@ -30,6 +30,10 @@ class TaskModel(nn.Module):
     def activation_checkpointing_enable(self, **options: Any) -> None:
         self.backbone.base.activation_checkpointing_enable(**options)
 
+    def gradient_checkpointing_enable(self, **options: Any) -> None:
+        """Its name in the older releases of transformers."""
+        self.backbone.base.gradient_checkpointing_enable(**options)
+
 
 def own_classes(task: Task) -> Tensor:
     classes_C = task.labels.unique()

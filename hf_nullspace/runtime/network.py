@@ -8,14 +8,13 @@ from functools import lru_cache
 from http import HTTPStatus
 from time import monotonic
 
-import httpx2
 from huggingface_hub import HfApi, constants, get_session
 from huggingface_hub.errors import HfHubHTTPError, RevisionResolutionError
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers, httpx
 
 logger = logging.getLogger(__name__)
 
-NETWORK_ERRORS = (OSError, httpx2.HTTPError, RevisionResolutionError)
+NETWORK_ERRORS = (OSError, httpx.HTTPError, RevisionResolutionError)
 _TIMEOUT_SECONDS = 10
 # Without it, transformers asks a Space to convert a checkpoint that has only `.bin` weights, and fetches the result.
 _NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
@@ -55,7 +54,7 @@ def _answers(url: str, minute: int) -> bool:
     try:
         # With the token, since the rate limit is the account's.
         response = get_session().head(url, headers=build_hf_headers(), timeout=_TIMEOUT_SECONDS, follow_redirects=False)
-    except httpx2.TransportError as error:
+    except httpx.TransportError as error:
         logger.warning("The Hub does not answer (%s), so this goes on in offline mode.", error)
         return False
     if limited := response.status_code == HTTPStatus.TOO_MANY_REQUESTS:

@@ -74,6 +74,7 @@ class NullSpaceTrainer(Trainer):
         )
         # Several GPUs take one process each. `DataParallel` would hide its replicas from the method's hooks.
         self.args._n_gpu = min(self.args.n_gpu, 1)
+        self.model_accepts_loss_kwargs = False  # how older releases of transformers say `loss_is_scaled_for_ga`
         self._train_batch_size = self.args.train_batch_size
         self._callback = None if stage else NullSpaceCallback(self.method, keep, memory=memory)
         if self._callback:

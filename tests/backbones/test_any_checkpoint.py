@@ -10,7 +10,7 @@ from transformers import AutoModel, pipeline
 from hf_nullspace import ContinualClassifier, NullSpaceAdapterConfig, UsageError
 from hf_nullspace.backbones.images import Images
 from hf_nullspace.data.preprocessing import Preprocessing
-from tests.support import assert_identical, colours, scores, start, state_of
+from tests.support import CHECKPOINTING, assert_identical, colours, scores, start, state_of
 
 SQUARE = {"height": 32, "width": 32}
 VIT = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "patch_size": 8}
@@ -113,7 +113,7 @@ def test_the_defaults_adapter_is_a_stock_lora_of_bounded_rank(checkpoint, tasks,
         assert (stock.get_image_features(pixel_values).pooler_output - classifier.backbone(pixel_values)).norm() > 0.01
 
 
-@pytest.mark.parametrize("settings", [{}, {"activation_checkpointing": True}])
+@pytest.mark.parametrize("settings", [{}, CHECKPOINTING])
 def test_the_layers_below_the_adapters_run_once_for_each_image(settings, checkpoint, tasks, monkeypatch):
     def learn():
         late = {

@@ -7,7 +7,17 @@ from datasets import ClassLabel
 from transformers import AutoImageProcessor, AutoModel, AutoTokenizer, TrainerCallback
 
 from hf_nullspace import ContinualClassifier, UsageError
-from tests.support import COLOURS, assert_identical, colours, features_of, photo_folder, scores, start, state_of
+from tests.support import (
+    CHECKPOINTING,
+    COLOURS,
+    assert_identical,
+    colours,
+    features_of,
+    photo_folder,
+    scores,
+    start,
+    state_of,
+)
 
 
 def test_zero_shot_scores_are_the_checkpoints_own(checkpoint):
@@ -102,7 +112,7 @@ def test_a_failed_task_leaves_the_classifier_as_it_was(fault, clip, tasks):
     "settings",
     [
         {"torch_compile_backend": "aot_eager"},
-        {"activation_checkpointing": True},
+        CHECKPOINTING,
         {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 4},
         {"dataloader_num_workers": 1},
     ],

@@ -69,7 +69,9 @@ class ConvBackbone(Backbone):
             require(
                 not (is_count and value == 1), f"{key}=1 is too few for a conv net, which normalises over its batch."
             )
-        unused = [key for key in ("torch_compile", "activation_checkpointing") if settings.get(key)]
+        unused = [
+            key for key in ("torch_compile", "activation_checkpointing", "gradient_checkpointing") if settings.get(key)
+        ]
         require(not unused, f"{', '.join(unused)} is not supported on a conv net.")
 
     @staticmethod
