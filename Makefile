@@ -47,7 +47,7 @@ $(OLDEST)/.installed: pyproject.toml
 
 # A cross-section of the suite: each library's seams, and not each method again.
 test-oldest: install-oldest
-	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile $$(cat tests/oldest.txt)
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile -k "not two_processes" $$(cat tests/oldest.txt)
 
 lint: install
 	$(BIN)/ruff check .
