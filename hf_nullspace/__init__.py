@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hf_nullspace.backbones.bottleneck import NullSpaceAdapterConfig
     from hf_nullspace.classifier.classifier import ContinualClassifier
+    from hf_nullspace.classifier.onnx.runner import OnnxClassifier
     from hf_nullspace.classifier.storage import undo_last_change
     from hf_nullspace.data.splits import split_tasks
     from hf_nullspace.errors import UsageError
@@ -26,6 +27,7 @@ __all__ = [
     "NullSpaceAdapterConfig",
     "NullSpaceCallback",
     "NullSpaceTrainer",
+    "OnnxClassifier",
     "Rule",
     "UsageError",
     "protect",
@@ -41,6 +43,7 @@ _MODULES = {
     "NullSpaceAdapterConfig": "backbones.bottleneck",
     "NullSpaceCallback": "training.callback",
     "NullSpaceTrainer": "training.trainer",
+    "OnnxClassifier": "classifier.onnx.runner",
     "Rule": "rules.base",
     "UsageError": "errors",
     "register_method": "registry",

@@ -49,6 +49,16 @@ def test_the_guide_from_photos_to_a_served_model(photos, checkpoints, tmp_path):
         hub.shutdown()
 
 
+def test_the_export_page(photos, checkpoints, capsys):
+    assert main(["learn", "birds", "photos/january", "--model_name_or_path", checkpoints["siglip"]]) == 0
+    for line in "".join(blocks("docs/export.md", "bash")).splitlines():
+        assert main(shlex.split(line)[1:]) == 0
+    for code in blocks("docs/export.md", "python"):
+        exec(code, {})
+    ours, plain = capsys.readouterr().out.splitlines()[-2:]
+    assert ours.startswith("[[{'label': 'jay'") and plain == "jay"
+
+
 def test_the_conv_nets_page(photos, capsys):
     for line in "".join(blocks("docs/conv-nets.md", "bash")).splitlines():
         assert main(shlex.split(line)[1:]) == 0

@@ -126,7 +126,9 @@ class NullSpaceClassifier(PreTrainedModel):
         return nn.functional.normalize(torch.cat([nn.functional.normalize(part) for part in parts], 1))
 
     def forward(self, pixel_values: torch.Tensor) -> NullSpaceClassifierOutput:
-        z = self.features(pixel_values)
+        return self.answer(self.features(pixel_values))
+
+    def answer(self, z: torch.Tensor) -> NullSpaceClassifierOutput:
         head = {name: getattr(self.classifier, name) for name in ("weight", "bias", *self.config.head_shapes)}
         familiar = familiarity(z, head) if "means" in head else None
         unknown = None if familiar is None else familiar < UNKNOWN_BELOW

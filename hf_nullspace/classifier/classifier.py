@@ -17,11 +17,13 @@ from hf_nullspace.backbones.images import Images
 from hf_nullspace.classifier import corrections
 from hf_nullspace.classifier.hub import push_model
 from hf_nullspace.classifier.parts import all_method_args, create_parts, name_of, require_fitting_base
-from hf_nullspace.classifier.report import Prediction, TaskReport
+from hf_nullspace.classifier.predictor import Predictor, Scored, Testing
+from hf_nullspace.classifier.report import TaskReport
 from hf_nullspace.classifier.state import Manifest, ModelState, Result
 from hf_nullspace.classifier.storage import open_model, write_model
 from hf_nullspace.config import LEARNING_DEFAULTS, ModelSettings
-from hf_nullspace.data.cache import chunks, decode_fitted, unreadable_message
+from hf_nullspace.data.cache import decode_fitted
+from hf_nullspace.data.fitting import chunks, unreadable_message
 from hf_nullspace.data.images import ImageSource, describe, each_image
 from hf_nullspace.data.preprocessing import Preprocessing
 from hf_nullspace.errors import UsageError, first_line, require
@@ -36,13 +38,14 @@ from hf_nullspace.training.arguments import check_training, training_types
 if TYPE_CHECKING:
     from transformers import TrainerCallback
 
+    from hf_nullspace.classifier.onnx.export import ExportCheck
     from hf_nullspace.classifier.task_data import TaskData
     from hf_nullspace.data.sources import Data
 
 _TOO_LARGE = "The model does not fit on the device. Free it, choose a smaller model, or set use_cpu."
 
 
-class ContinualClassifier:
+class ContinualClassifier(Predictor):
     """A backbone, a head, and a rule's memory of earlier tasks.
 
     Start one with `from_base` or `from_pretrained`.
@@ -166,11 +169,23 @@ class ContinualClassifier:
         """
         return push_model(self.state, repo_id, private, include_base, token, include_images, force)
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
-        """Write a folder that `transformers.pipeline("image-classification")` runs without this package."""
-        from hf_nullspace.classifier.export import export_model
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        format: str = "transformers",
+        int8: bool = False,
+        check_images: Iterable[ImageSource] | ImageSource | None = None,
+    ) -> "ExportCheck | None":
+        """Write a folder that runs without this package. For ONNX, return how it compares with the float32 model.
 
-        export_model(self.state, folder)
+        Args:
+            format: `transformers`, for `pipeline("image-classification")`, or `onnx`, for ONNX Runtime.
+            int8: For ONNX, compute the tower's linear layers in 8 bits.
+            check_images: For ONNX, images or folders of them, on which the export must answer as the model does.
+        """
+        from hf_nullspace.classifier.export import export
+
+        return export(self.state, folder, format, int8, check_images)
 
     @property
     def manifest(self) -> Manifest:
@@ -252,15 +267,15 @@ class ContinualClassifier:
         settings = self.settings | check_training(settings)
         task = TaskData.read(data, reading)
         start, old = self.state, set(self.classes)
-        learned = start.learned_images().files_N.numpy()
-        test = None if eval_data is None else task.read_evaluation_data(eval_data, reading, learned)
-        before = answers(self, test, old) if test else []
+        testing = self._testing()
+        test = None if eval_data is None else task.read_evaluation_data(eval_data, reading, testing.learned)
+        before = answers(self, test, testing, old) if test else []
         try:
             state, report = learn_task(self.backbone, start, task, settings, callbacks, assess, heads, skip_learned)
             self._set(state)
             report = replace(report, data=[*task.found, *(test.found if test else ())])
             if test:
-                after = answers(self, test)
+                after = answers(self, test, self._testing())
                 result = tested(after, self.tasks)
                 if test.held_out and state is not start:
                     self.state = state.with_result(Result(test.name, result["accuracy"], len(after)))
@@ -274,45 +289,6 @@ class ContinualClassifier:
             raise
         self._previous = self._previous if state is start else start
         return report
-
-    def predict(
-        self, images: Iterable[ImageSource] | ImageSource, top_k: int = 5, task: int | None = None
-    ) -> list[Prediction]:
-        """For each image, its `top_k` classes, best first. Scores over all classes sum to 1.
-
-        Each image's list also has the attributes `unknown` and `familiarity`.
-
-        Args:
-            images: Paths, PIL images, open files, arrays or tensors; one, or several.
-            task: For a conv net, the images' task, as an index into `tasks`. Only its classes are candidates.
-        """
-        predictions, faults = [], []
-        for index, (source, answer) in enumerate(self.predict_each(images, top_k, task)):
-            if isinstance(answer, str):
-                faults.append(f"{describe(source, index)}: {answer}")
-            else:
-                predictions.append(answer)
-        require(not faults, unreadable_message(faults))
-        return predictions
-
-    def predict_each(
-        self, images: Iterable[ImageSource] | ImageSource, top_k: int = 5, task: int | None = None
-    ) -> Iterator[tuple[ImageSource, Prediction | str]]:
-        """`predict` in constant memory. It yields each image with its classes, or with why it cannot be read."""
-        require(self.classes, "The classifier has no classes yet. Call learn first.")
-        require(top_k >= 1, f"top_k={top_k} must be at least 1.")
-        classes, state, top_k = self.classes, self.state, min(top_k, self._candidates(task))
-        for chunk in chunks(each_image(images)):
-            pixels, faults = decode_fitted(chunk, self.manifest.preprocessing)
-            tasks = None if task is None else torch.full((len(chunk),), task)
-            logits_BC, familiarity_B = state.answers(Images(self.backbone, chunk, pixels=pixels), tasks)
-            scores, ids = logits_BC.double().softmax(-1).topk(top_k)
-            for index, (source, *row) in enumerate(zip(chunk, ids.tolist(), scores.tolist(), strict=True)):
-                answer = Prediction({"label": classes[i], "score": p} for i, p in zip(*row, strict=True))
-                if familiarity_B is not None:
-                    answer.familiarity = float(familiarity_B[index])
-                    answer.unknown = answer.familiarity < UNKNOWN_BELOW
-                yield source, faults.get(index) or answer
 
     @torch.no_grad()
     def embed(self, images: Iterable[ImageSource] | ImageSource) -> torch.Tensor:
@@ -328,32 +304,25 @@ class ContinualClassifier:
         require(not faults, unreadable_message(faults))
         return torch.cat(parts)
 
-    def evaluate(
-        self,
-        data: "Data",
-        image_column: str | None = None,
-        label_column: str | None = None,
-        report: str | os.PathLike[str] | None = None,
-        **reading: Any,
-    ) -> dict[str, Any]:
-        """The accuracy overall, per class and per task, in per cent. Images of classes that it lacks count as wrong.
+    def _score(self, sources: list[ImageSource], task: int | None) -> Iterator[Scored | str]:
+        pixels, faults = decode_fitted(sources, self.manifest.preprocessing)
+        tasks = None if task is None else torch.full((len(sources),), task)
+        logits_BC, familiarity_B = self.state.answers(Images(self.backbone, sources, pixels=pixels), tasks)
+        for index, logits_C in enumerate(logits_BC.double().numpy(force=True)):
+            familiar = None if familiarity_B is None else float(familiarity_B[index])
+            unknown = None if familiar is None else familiar < UNKNOWN_BELOW
+            yield faults.get(index) or Scored(logits_C, familiar, unknown)
 
-        Args:
-            data: As for `learn`, but of several splits the test split is used.
-            report: Where to write a page with the confusion matrix and the worst mistakes.
-        """
-        from hf_nullspace.classifier.evaluation import evaluate
-        from hf_nullspace.data.reading import Reading
-
+    def _testing(self) -> Testing:
+        manifest, is_main = self.manifest, rank() == 0
+        owners = dict(zip(manifest.classes, manifest.class_tasks, strict=True)) if manifest.head.needs_task else {}
         learned = self.state.learned_images().files_N.numpy()
-        return evaluate(self, data, Reading(image_column, label_column, **reading), report, learned)
+        return Testing(owners, learned, is_main, is_main and not self.settings.get("disable_tqdm"))
 
     def _candidates(self, task: int | None) -> int:
-        """The number of classes among which a prediction for this task chooses."""
         sizes = self.manifest.task_sizes
         if not self.manifest.head.needs_task:
-            require(task is None, "task is for task-incremental models. This one predicts among all its classes.")
-            return len(self.classes)
+            return super()._candidates(task)
         require(
             (task is None and len(sizes) == 1) or task in range(len(sizes)),
             f"This model has one head per task. Set task to the images' task, from 0 to {len(sizes) - 1}; "

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Container
 from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hf_nullspace.classifier.predictor import Predictor, Testing
 from hf_nullspace.classifier.report import Prediction, tally
 from hf_nullspace.classifier.task_data import TaskData
 from hf_nullspace.data.images import describe, open_rgb
@@ -16,11 +17,7 @@ from hf_nullspace.data.reading import Reading
 from hf_nullspace.data.sources import Data
 from hf_nullspace.errors import require
 from hf_nullspace.reporting.evaluation_page import MAX_MISTAKES, SIGNATURE, THUMBNAIL_SIDE, Mistake, evaluation_page
-from hf_nullspace.runtime.distributed import rank
 from hf_nullspace.runtime.progress import progress_bar
-
-if TYPE_CHECKING:
-    from hf_nullspace.classifier.classifier import ContinualClassifier
 
 
 class Answer(NamedTuple):
@@ -33,20 +30,20 @@ class Answer(NamedTuple):
         return self.truth, self.prediction[0]["label"]
 
 
-def answers(classifier: "ContinualClassifier", test: TaskData, among: Container[str] | None = None) -> list[Answer]:
+def answers(
+    classifier: Predictor, test: TaskData, testing: Testing, among: Container[str] | None = None
+) -> list[Answer]:
     """For each image, or for those of some classes. A conv net is told the task."""
-    manifest, hidden = classifier.manifest, rank() > 0 or classifier.settings.get("disable_tqdm")
-    names = test.names_in(manifest.classes)
+    names = test.names_in(classifier.classes)
     truth = [names[label] for label in test.ids.tolist()]
-    owners = dict(zip(manifest.classes, manifest.class_tasks, strict=True))
-    last = max(owners.values(), default=0)
+    last = max(testing.owners.values(), default=None)
     groups: dict[int | None, list[int]] = defaultdict(list)
     for row, name in enumerate(truth):
         if among is None or name in among:
-            groups[owners.get(name, last) if manifest.head.needs_task else None].append(row)
+            groups[testing.owners.get(name, last)].append(row)
     found: list[Answer] = []
     for task, rows in groups.items():
-        shown = progress_bar(rows, "Evaluating", not hidden, unit="image")
+        shown = progress_bar(rows, "Evaluating", testing.progress, unit="image")
         best = classifier.predict((test.images[row] for row in shown), top_k=1, task=task)
         found += [Answer(row, truth[row], prediction) for row, prediction in zip(rows, best, strict=True)]
     return found
@@ -59,20 +56,19 @@ def tested(found: list[Answer], tasks: list[list[str]]) -> dict[str, Any]:
 
 
 def evaluate(
-    classifier: "ContinualClassifier",
+    classifier: Predictor,
     data: Data,
     reading: Reading,
     report: str | os.PathLike[str] | None,
-    learned: np.ndarray,
+    testing: Testing,
 ) -> dict[str, Any]:
-    """`learned` are the digests of the files that the classifier has learned."""
     page = None if report is None else _writable(Path(report).expanduser())
     test = TaskData.read(data, reading, test=True)
-    found, notes = answers(classifier, test), list(test.found)
-    if len(learned) and (count := np.isin(test.digests, learned).sum()):
+    found, notes = answers(classifier, test, testing), list(test.found)
+    if len(testing.learned) and (count := np.isin(test.digests, testing.learned).sum()):
         notes.append(f"The model has learned {count:,} of these images, which flatters its accuracy.")
     result = tested(found, classifier.tasks) | {"data": notes}
-    if page and rank() == 0:
+    if page and testing.is_main_process:
         page.write_text(evaluation_page(result, _worst_mistakes(found, test)), "utf-8")
     return result
 

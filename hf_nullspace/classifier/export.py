@@ -1,16 +1,24 @@
-"""A stand-alone folder for `transformers.pipeline("image-classification", ..., trust_remote_code=True)`."""
+"""Stand-alone folders, for `transformers.pipeline("image-classification")` or for ONNX Runtime."""
 
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hf_nullspace import backbones
 from hf_nullspace.backbones.modeling_nullspace_classifier import NullSpaceClassifier, NullSpaceClassifierConfig
 from hf_nullspace.backbones.standalone import standalone_model
+from hf_nullspace.classifier.onnx import require_installed
 from hf_nullspace.classifier.state import ModelState
-from hf_nullspace.errors import require
+from hf_nullspace.data.images import ImageSource
+from hf_nullspace.errors import require, unknown
 from hf_nullspace.files import filling, is_vacant
 
+if TYPE_CHECKING:
+    from hf_nullspace.classifier.onnx.export import ExportCheck
+
+EXPORT_FORMATS = ("transformers", "onnx")
 _PIPELINE = Path(backbones.__file__).with_name("pipeline_nullspace_classifier.py")
 
 
@@ -31,10 +39,29 @@ def exported_model(state: ModelState) -> NullSpaceClassifier:
     return standalone_model(manifest, state.config, state.weights, head, maps, manifest.classes)
 
 
-def export_model(state: ModelState, folder: str | os.PathLike[str]) -> None:
-    """Write the float32 vision tower with its adapter, the head and the image processor to a new or empty folder."""
-    folder, manifest = Path(folder).expanduser(), state.manifest
+def export(
+    state: ModelState,
+    folder: str | os.PathLike[str],
+    format: str,
+    int8: bool,
+    check_images: Iterable[ImageSource] | ImageSource | None,
+) -> "ExportCheck | None":
+    if format not in EXPORT_FORMATS:
+        raise unknown("format", format, EXPORT_FORMATS)
+    require(format == "onnx" or (not int8 and check_images is None), "int8 and check_images are for the format onnx.")
+    folder = Path(folder).expanduser()
     require(is_vacant(folder), f"{folder} is not empty. Export to a new folder; nothing in this one was touched.")
+    if format == "transformers":
+        _export_for_pipeline(state, folder)
+        return None
+    require_installed("onnx", "onnx_ir", "onnxruntime", "onnxscript")
+    from hf_nullspace.classifier.onnx.export import export_onnx
+
+    return export_onnx(exported_model(state), state.manifest, folder, int8, check_images)
+
+
+def _export_for_pipeline(state: ModelState, folder: Path) -> None:
+    """The float32 vision tower with its adapter, the head and the image processor."""
     model = exported_model(state)
     NullSpaceClassifierConfig.register_for_auto_class()
     NullSpaceClassifier.register_for_auto_class("AutoModelForImageClassification")
@@ -47,4 +74,4 @@ def export_model(state: ModelState, folder: str | os.PathLike[str]) -> None:
     with filling(folder) as scratch:
         shutil.copyfile(_PIPELINE, scratch / _PIPELINE.name)
         model.save_pretrained(scratch)
-        manifest.preprocessing.processor().save_pretrained(scratch)
+        state.manifest.preprocessing.processor().save_pretrained(scratch)

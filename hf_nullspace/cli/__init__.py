@@ -9,8 +9,10 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from importlib import import_module
 from typing import Any
 
+from hf_nullspace.classifier.onnx import is_onnx_export
 from hf_nullspace.cli import batch
 from hf_nullspace.cli.parser import parse_command
 from hf_nullspace.errors import UsageError
@@ -59,23 +61,35 @@ def _run(args: Namespace) -> None:
     if not sys.stderr.isatty():  # the libraries read these as they are imported
         for switch in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
             os.environ.setdefault(switch, "1")
-    stdout = sys.stdout
+    is_served, stdout = args.command in ("predict", "evaluate"), sys.stdout
+    is_onnx = hasattr(args, "model") and is_onnx_export(args.model)
+    if is_onnx and not is_served:
+        raise UsageError(f"{args.model} is an ONNX export, which only predict and evaluate take. Name its model.")
     with redirect_stdout(sys.stderr):  # standard output is for results, whatever a library prints
         with _collector_paused():
             from PIL import Image
 
-            from hf_nullspace.cli import commands
             from hf_nullspace.data.images import MAX_PIXELS
-            from hf_nullspace.runtime import distributed
-            from hf_nullspace.runtime.threads import undo_launcher_thread_limit
 
-        _log_to_stderr().addFilter(lambda record: distributed.rank() == 0)
-        undo_launcher_thread_limit()
+            if not is_onnx:
+                import_module("hf_nullspace.cli.commands")  # with it come torch and transformers
+            command = getattr(import_module(f"hf_nullspace.cli.{'serving' if is_served else 'commands'}"), args.command)
+
         Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below the largest phone cameras
-        for text in getattr(commands, args.command)(args):
-            if distributed.rank() == 0:
-                print(text, file=stdout)
-        distributed.shut_down()
+        handler = _log_to_stderr()
+        for text in command(args) if is_onnx else _of_main_process(command(args), handler):
+            print(text, file=stdout)
+
+
+def _of_main_process(lines: Iterator[str], handler: logging.Handler) -> Iterator[str]:
+    """Every process that a launcher has started runs the command, and one of them speaks."""
+    from hf_nullspace.runtime import distributed
+    from hf_nullspace.runtime.threads import undo_launcher_thread_limit
+
+    handler.addFilter(lambda record: distributed.rank() == 0)
+    undo_launcher_thread_limit()
+    yield from (text for text in lines if distributed.rank() == 0)
+    distributed.shut_down()
 
 
 def _log_to_stderr() -> logging.Handler:

@@ -15,11 +15,10 @@ from hf_nullspace.classifier.storage import (
     undo_last_change,
     write_model,
 )
-from hf_nullspace.data.cache import unreadable_message
-from hf_nullspace.data.walk import images_under
+from hf_nullspace.cli.serving import given_images, load_model
 from hf_nullspace.errors import require
 from hf_nullspace.files import locked
-from hf_nullspace.reporting.summaries import evaluation_summary, forget_summary, info_summary
+from hf_nullspace.reporting.summaries import forget_summary, info_summary
 from hf_nullspace.reporting.tables import closing_table, format_table, printable
 
 
@@ -37,41 +36,10 @@ def learn(args: Namespace) -> Iterator[str]:
     yield from learn_into(Path(args.model).expanduser(), args.data, args.settings)
 
 
-def predict(args: Namespace) -> Iterator[str]:
-    paths = _images(args)
-    faults, count = [], 0
-    for path, answer in _load(args).predict_each(paths, args.top_k, args.task):
-        if isinstance(answer, str):
-            faults.append(f"{path}: {answer}")
-            continue
-        count += 1
-        if args.json:  # one array, written as it grows
-            yield ("[" if count == 1 else ",") + json.dumps(
-                {"path": path, "predictions": answer, "unknown": answer.unknown, "familiarity": answer.familiarity}
-            )
-        else:
-            cells = [str(path), *(f"{p['label']} {p['score']:.1%}" for p in answer)]
-            if answer.familiarity is not None:
-                cells.append(f"{'UNKNOWN, ' if answer.unknown else ''}familiarity {answer.familiarity:.3f}")
-            yield "\t".join(map(printable, cells))
-    require(count or faults, f"There is no image under {', '.join(args.paths)}.")
-    if args.json:
-        yield "]" if count else "[]"
-    require(not faults, unreadable_message(faults))
-
-
-def evaluate(args: Namespace) -> Iterator[str]:
-    reading = {
-        key: getattr(args, key) for key in ("image_column", "label_column", "class_folders", "no_label", "split")
-    }
-    result = _load(args).evaluate(args.data, report=args.report, **reading)
-    yield json.dumps(result, indent=2) if args.json else evaluation_summary(result)
-
-
 def embed(args: Namespace) -> Iterator[str]:
-    paths = list(_images(args))
+    paths = list(given_images(args))
     require(paths, f"There is no image under {', '.join(args.paths)}.")
-    for index, (path, row) in enumerate(zip(paths, _load(args).embed(paths), strict=True)):
+    for index, (path, row) in enumerate(zip(paths, load_model(args).embed(paths), strict=True)):
         if args.json:
             yield ("," if index else "[") + json.dumps({"path": path, "embedding": row.tolist()})
         else:
@@ -119,10 +87,16 @@ def undo(args: Namespace) -> Iterator[str]:
 
 
 def export(args: Namespace) -> Iterator[str]:
-    from hf_nullspace.classifier.export import export_model
+    from hf_nullspace.classifier import export
 
-    export_model(open_model(args.model, args.revision).with_base(args.base_model), args.folder)
-    yield f'Load it with pipeline("image-classification", {json.dumps(args.folder)}, trust_remote_code=True).'
+    state = open_model(args.model, args.revision).with_base(args.base_model)
+    check = export.export(state, args.folder, args.format, args.int8, args.check_images)
+    if check is None:
+        yield f'Load it with pipeline("image-classification", {json.dumps(args.folder)}, trust_remote_code=True).'
+    else:
+        advice = " To compare the best classes too, export with --check_images." * (check.generated and args.int8)
+        yield f"{check}{advice}"
+        yield f"The export is in {printable(args.folder)}. `predict` and `evaluate` take it as their MODEL."
 
 
 def push(args: Namespace) -> Iterator[str]:
@@ -130,12 +104,6 @@ def push(args: Namespace) -> Iterator[str]:
     if args.base_model:  # the upload names it, so it must be the right one
         load_verified(state.manifest.base_model, state.manifest.base_fingerprint)
     yield push_model(state, args.repo_id, not args.public, args.include_base, None, args.include_images, args.force)
-
-
-def _images(args: Namespace) -> Iterator[str]:
-    missing = [path for path in args.paths if not Path(path).exists()]
-    require(len(missing) < len(args.paths), f"There is no such file or folder: {', '.join(missing)}.")
-    return (image for path in args.paths for image in (images_under(path) if Path(path).is_dir() else [path]))
 
 
 @contextmanager
@@ -146,9 +114,3 @@ def _changing(folder: Path, args: Namespace) -> Iterator[ContinualClassifier]:
         classifier = ContinualClassifier.from_pretrained(folder, base_model=args.base_model)
         yield classifier
         classifier.save_pretrained(folder)
-
-
-def _load(args: Namespace) -> ContinualClassifier:
-    given = {key: getattr(args, key) for key in ("bf16", "use_cpu", "per_device_eval_batch_size")}
-    settings = {key: value for key, value in given.items() if value is not None}
-    return ContinualClassifier.from_pretrained(args.model, args.revision, args.base_model, **settings)

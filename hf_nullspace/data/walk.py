@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image
 
-from hf_nullspace.data.images import COMMON_FORMATS, UNREADABLE
+from hf_nullspace.data.images import COMMON_FORMATS, UNREADABLE, ImageSource
 from hf_nullspace.data.names import some
 from hf_nullspace.errors import UsageError, require
 
@@ -57,6 +57,13 @@ def listing(folder: str | os.PathLike[str]) -> Listing:
 def images_under(folder: str) -> Iterator[str]:
     """Image paths at any depth, in sorted order."""
     return (path for parent, found in _walk(folder, listing) for path in _joined(parent, found.images))
+
+
+def images_among(sources: Iterable[ImageSource]) -> Iterator[ImageSource]:
+    """These images, where a folder stands for all that are under it."""
+    for source in sources:
+        is_folder = isinstance(source, str | os.PathLike) and Path(source).is_dir()
+        yield from images_under(str(source)) if is_folder else [source]
 
 
 def has_image_suffix(name: str) -> bool:

@@ -10,6 +10,12 @@ def available_cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
+def wanted_threads() -> int:
+    """For work that torch does not share out: as many as it would take."""
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    return (chosen.isdecimal() and int(chosen)) or available_cores()
+
+
 def undo_launcher_thread_limit() -> None:
     """Share the machine's cores among its processes, unless the user chose a number of threads.
 
