@@ -94,12 +94,14 @@ class Images:
 
     def coarse_colours(self) -> Tensor:
         """Each image's mean log brightness in a 4 × 4 grid, by channel, from a sample of its pixels. On the CPU."""
-        parts = []
+        # Filled in place: small results between large temporaries would keep the allocator from reusing those.
+        colours_NP, start = torch.empty(len(self), 4, 4, 3), 0
         for pixels_BHWC in self._decoded():
             rows, columns = (torch.linspace(0, side - 1, 32).long() for side in pixels_BHWC.shape[1:3])
             levels = (pixels_BHWC[:, rows][:, :, columns] + 8.0).log_()
-            parts.append(levels.reshape(-1, 4, 8, 4, 8, 3).mean((2, 4)).flatten(1).cpu())
-        return torch.cat(parts)
+            colours_NP[start : start + len(levels)] = levels.reshape(-1, 4, 8, 4, 8, 3).mean((2, 4))
+            start += len(levels)
+        return colours_NP.flatten(1)
 
     def digests(self) -> Tensor:
         """A number for each image, from its decoded pixels."""

@@ -36,16 +36,19 @@ class TextTower:
 
     def tokenize(self, prompts: Sequence[str]) -> Tensor:
         """SigLIP pools the last position, so it needs its full length. CLIP's causal mask hides any padding."""
-        is_siglip = self.checkpoint.model_type == "siglip"
+        padding = "max_length" if self.checkpoint.model_type == "siglip" else "longest"
+        return self._ids(prompts, padding=padding, return_tensors="pt").to(self.model.device)
+
+    def _ids(self, prompts: Sequence[str], **options: Any) -> Any:
         return self._tokenizer(
             # Every SigLIP was trained on lower case, and the tokenizer of SigLIP 2 does not see to that.
-            [prompt.lower() if is_siglip else prompt for prompt in prompts],
-            padding="max_length" if is_siglip else "longest",
+            [prompt.lower() if self.checkpoint.model_type == "siglip" else prompt for prompt in prompts],
             max_length=self.model.config.text_config.max_position_embeddings,
             truncation=True,
             split_special_tokens=True,  # in a class name, `</s>` is text
-            return_tensors="pt",
-        )["input_ids"].to(self.model.device)
+            return_attention_mask=False,
+            **options,
+        )["input_ids"]
 
     def extended(self, prompts: list[str], added: list[str]) -> list[str]:
         """Append prompts, and put its class's id in front of any whose tokens an earlier class has too.
@@ -54,7 +57,7 @@ class TextTower:
         same score on every image, and no training could tell them apart.
         """
         extended, seen = [*prompts, *added], set()
-        for class_id, tokens in enumerate(map(tuple, self.tokenize(extended).tolist())):
+        for class_id, tokens in enumerate(map(tuple, self._ids(extended))):
             if tokens in seen and class_id >= len(prompts):
                 extended[class_id] = f"{class_id} {extended[class_id]}"
             seen.add(tokens)
