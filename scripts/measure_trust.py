@@ -3,6 +3,7 @@
     python scripts/measure_trust.py BIRDS SIGNS CLOTHING --model_name_or_path facebook/dinov2-small --image_size 112
 
 Each dataset needs a train and a test split. Only the head learns, so each image is embedded once, and cached.
+The part `adapters` trains too, and runs only if `--parts` names it.
 """
 
 import re
@@ -66,8 +67,8 @@ class Photos:
 
 class Bench:
     def __init__(self, options: Namespace) -> None:
-        settings = {"head": "gaussian", "image_size": options.image_size, "disable_tqdm": True}
-        self.model = ContinualClassifier.from_base(options.model_name_or_path, "zero_shot", **settings)
+        self.base, self.settings = options.model_name_or_path, {"image_size": options.image_size, "disable_tqdm": True}
+        self.model = ContinualClassifier.from_base(self.base, "zero_shot", head="gaussian", **self.settings)
         self.empty, self.sets = self.model.state, []
         limits = zip(options.data, options.classes, options.train, options.test, strict=True)
         for path, classes, *counts in limits:
@@ -139,6 +140,23 @@ def forgetting(bench: Bench, photos: Photos) -> Row:
     return row
 
 
+def adapters(bench: Bench, photos: Photos) -> Row:
+    """`forgetting` with shifted labels under the default method, on 15 classes, and the clean model's trust."""
+    first, *rest = split(photos, 40, 3, 0, 15)
+    places, test = ranks(photos.train, 0), only(photos.test, photos.test.ids < 15)
+    batch = only(photos.train, (places >= 40) & (places < 70) & (photos.train.ids < len(first.classes)))
+    clean, wrong = (ContinualClassifier.from_base(bench.base, **bench.settings) for _ in range(2))
+    for task in (first, *rest):
+        clean.learn(task)
+    tasks = (first, replace(batch, ids=(batch.ids + 1) % len(batch.classes)), *rest)
+    kept = [wrong.learn(task).method["update_kept"] for task in tasks]
+    result, harmed = clean.evaluate(test), wrong.evaluate(test)["accuracy"]
+    wrong.forget(1)
+    flagged = 100 * result["unknown_images"] / result["num_images"]
+    confidence = 100 * mean(answer[0]["score"] for answer in clean.predict(test.images, top_k=1))
+    return [result["accuracy"], harmed, wrong.evaluate(test)["accuracy"], str(kept), flagged, confidence]
+
+
 def another_kind(bench: Bench, photos: Photos) -> Row:
     """Each class in turn gains 15 line drawings, after 15 photos a class. The last figure is for other drawings."""
     places, rows = ranks(photos.train), []
@@ -183,6 +201,7 @@ def main() -> None:
     for part, headings, sets in [
         (unknowns, "Known flagged,Foreign flagged,Foreign AUROC,Unseen AUROC,Top score,Nearest mean", bench.sets),
         (forgetting, "Never saw it,Shifted labels,Forgotten,Shuffled labels,Forgotten", bench.sets),
+        (adapters, "Never saw it,Shifted labels,Forgotten,Updates kept,Known flagged,Mean top score", bench.sets[1:2]),
         (another_kind, "Photos before,Photos after,Drawings,Largest loss", bench.sets[-1:]),
     ]:
         if part.__name__ in options.parts:
