@@ -92,7 +92,9 @@ class Bench:
 
     def accuracy(self, photos: Photos, among: Any = None) -> float:
         right_N = self.answers(photos.test, photos.z_ND)[1]
-        return 100 * float((right_N if among is None else right_N[np.isin(photos.test.ids, among)]).double().mean())
+        return 100 * float(
+            (right_N if among is None else right_N[torch.tensor(np.isin(photos.test.ids, among))]).double().mean()
+        )
 
 
 def split(photos: Photos, images: int, tasks: int, seed: int | None, classes: int | None = None) -> list[TaskData]:
@@ -209,11 +211,11 @@ def main() -> None:
             print(format_table([["Data", *headings.split(",")], *rows]), end="\n\n", flush=True)
     if "reports" in options.parts:
         plans = [(5, 2, 1), (10, 3, 2), (25, 2, None), (100, 3, 3)]
-        rows, errors = zip(*(reports(bench, photos, *plan) for photos in bench.sets for plan in plans), strict=True)
-        print(format_table([["Data", "Images", "Tasks", "Accuracy", "Printed", "Median error", "Calibration"], *rows]))
+        table, errors = zip(*(reports(bench, photos, *plan) for photos in bench.sets for plan in plans), strict=True)
+        print(format_table([["Data", "Images", "Tasks", "Accuracy", "Printed", "Median error", "Calibration"], *table]))
         printed = [error for own in errors for error in own]
         print(f"\nMedian error of {len(printed)} printed accuracies: {median(printed):.1f}", end=". ")
-        print(f"Median calibration error: {median(row[-1] for row in rows):.1f}")
+        print(f"Median calibration error: {median(row[-1] for row in table):.1f}")
 
 
 if __name__ == "__main__":

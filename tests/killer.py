@@ -10,9 +10,9 @@ import threading
 import time
 from pathlib import Path
 
-import hf_nullspace.classifier.learning
 from tqdm import tqdm
 
+import hf_nullspace.classifier.learn
 import hf_nullspace.experiment.run  # noqa: F401
 from hf_nullspace.cli import main
 from hf_nullspace.training.steps import ProjectedSteps

@@ -12,7 +12,7 @@ from hf_nullspace.reporting.tables import printable
 
 SIGNATURE = "hf-nullspace evaluate"
 MAX_MISTAKES, THUMBNAIL_SIDE = 200, 160
-_MAX_MATRIX, _MAX_CLASSES, _MAX_CONFUSIONS, _MAX_TEXT = 30, 200, 20, 200
+_MAX_MATRIX, _MAX_CLASSES, _MAX_CONFUSIONS, _MAX_TEXT = 30, 200, 10, 200
 
 
 class Mistake(NamedTuple):
