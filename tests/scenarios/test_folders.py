@@ -171,7 +171,7 @@ def test_names_that_mean_nothing_or_differ_late_and_mirror_images_are_told_apart
         (tmp_path / name).mkdir()
         for index in range(70):  # enough for the adapters to train
             halves(*colours).save(tmp_path / name / f"{index}.png")
-    classifier = ContinualClassifier.from_base(base)
+    classifier = ContinualClassifier.from_base(base, method_args={"min_gain": 0})
     assert classifier.learn(tmp_path).steps
     assert best(classifier, [halves(*colours) for colours in classes.values()] * 5) == list(classes) * 5
 
