@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageChops
 
 from benchmarks.common import Row
 
@@ -35,9 +35,9 @@ def write_photos(root: Path, count: int) -> None:
         photo = Image.fromarray((np.asarray(shapes) + rng.normal(0, 6, (3000, 4000, 1))).clip(0, 255).astype(np.uint8))
         for size, image in {"large": photo, "small": photo.resize((224, 224))}.items():
             (root / size / name).mkdir(parents=True)
-            image.save(root / size / name / "0.jpg", quality=90)
-            for index in range(1, count // 4):
-                shutil.copy(root / size / name / "0.jpg", root / size / name / f"{index}.jpg")
+            for index in range(count // 4):  # each is shifted, since `learn` would skip a copy
+                shifted = ImageChops.offset(image, index * image.width // 224)
+                shifted.save(root / size / name / f"{index}.jpg", quality=90)
 
 
 def commands(options: Namespace) -> Iterator[Row]:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import statistics
+import sys
 from argparse import Namespace
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -20,6 +21,8 @@ from hf_nullspace.data.sources import load_source
 T = TypeVar("T")
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# For `learn`, where only its steps are timed. The tasks of `load_tasks` may repeat images.
+TIMED: dict[str, Any] = {"assess": False, "skip_learned": False}
 
 
 class Row(NamedTuple):
@@ -28,6 +31,7 @@ class Row(NamedTuple):
     value: float
     baseline: str = ""
     baseline_value: float | None = None
+    target: str = ""
 
     @property
     def ratio(self) -> float | None:
@@ -54,7 +58,10 @@ class StepClock(TrainerCallback):
 
 
 def in_own_process(function: Callable[..., T], *args: Any) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    """A spawned process would start with this one's peak memory on its record. A fork server's children do not."""
+    multiprocessing.set_forkserver_preload([])
+    method = "spawn" if sys.platform == "win32" else "forkserver"
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as process:
         return process.submit(function, *args).result()
 
 

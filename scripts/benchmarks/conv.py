@@ -16,7 +16,7 @@ from datasets import Dataset
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
-from benchmarks.common import Row, load_tasks, now
+from benchmarks.common import TIMED, Row, load_tasks, now
 from hf_nullspace import ContinualClassifier
 from hf_nullspace.data.cache import decode
 
@@ -95,7 +95,7 @@ def conv(options: Namespace) -> Iterator[Row]:
     settings = {"learning_rate": 0.05, "num_train_epochs": 1, "disable_tqdm": True}
     classifier = ContinualClassifier.from_base("alexnet", "gpcns", {"epsilon_step": 0.003}, None, **settings)
     for task in tasks[:TIMED_TASK]:
-        classifier.learn(task, assess=False)
+        classifier.learn(task, **TIMED)
     authors, clock = time_authors_way(classifier, tasks[TIMED_TASK], options.rounds), EpochClock()
-    classifier.learn(tasks[TIMED_TASK], num_train_epochs=options.rounds + 2, callbacks=[clock], assess=False)
+    classifier.learn(tasks[TIMED_TASK], num_train_epochs=options.rounds + 2, callbacks=[clock], **TIMED)
     yield Row("An AlexNet epoch of task 5 under `gpcns`", "s", clock.seconds(), "the authors' way", authors)

@@ -7,7 +7,7 @@ from typing import Any
 
 from datasets import Dataset
 
-from benchmarks.common import Row, StepClock, load_tasks, now
+from benchmarks.common import TIMED, Row, StepClock, load_tasks, now
 from hf_nullspace import ContinualClassifier
 from hf_nullspace.classifier.parts import all_method_args
 from hf_nullspace.registry import CONV, METHODS, PRETRAINED
@@ -19,17 +19,17 @@ _PAPER_IMAGES = 4 * 5000
 def step_seconds(classifier: ContinualClassifier, tasks: list[Dataset], warm_up: int, steps: int) -> float:
     """In the last task."""
     for task in tasks[:-1]:
-        classifier.learn(task, max_steps=warm_up, assess=False)
+        classifier.learn(task, max_steps=warm_up, **TIMED)
     clock = StepClock(warm_up)
-    classifier.learn(tasks[-1], max_steps=warm_up + steps, callbacks=[clock], assess=False)
+    classifier.learn(tasks[-1], max_steps=warm_up + steps, callbacks=[clock], **TIMED)
     return clock.seconds()
 
 
-def compared(kind: str, place: str, seconds: Any) -> Iterator[Row]:
+def compared(kind: str, place: str, seconds: Any, names: list[str] | None = None, target: str = "") -> Iterator[Row]:
+    others = [name for name in METHODS if name not in ("zero_shot", "finetune", "multitask")]
     plain = seconds("finetune")
-    for name, info in METHODS.items():
-        if kind in info.backbones and info.name != "zero_shot" and name not in ("finetune", "multitask"):
-            yield Row(f"A step of `{name}` on {place}", "ms", 1000 * seconds(name), "`finetune`", 1000 * plain)
+    for name in names or [name for name in others if kind in METHODS[name].backbones]:
+        yield Row(f"A step of `{name}` on {place}", "ms", 1000 * seconds(name), "`finetune`", 1000 * plain, target)
 
 
 def adapter_methods(options: Namespace) -> Iterator[Row]:
@@ -49,14 +49,18 @@ def adapter_methods(options: Namespace) -> Iterator[Row]:
     yield from compared(PRETRAINED, "the backbone", seconds)
 
 
-def conv_methods(options: Namespace) -> Iterator[Row]:
+def conv_methods(options: Namespace, names: list[str] | None = None, target: str = "") -> Iterator[Row]:
     tasks = load_tasks(options, 2, 5, min(options.task_images, 640))
 
     def seconds(method: str) -> float:
         classifier = ContinualClassifier.from_base("alexnet", method, validation_share=0, disable_tqdm=True)
         return step_seconds(classifier, tasks, 10, 7 * options.steps)
 
-    yield from compared(CONV, "AlexNet", seconds)
+    yield from compared(CONV, "AlexNet", seconds, names, target)
+
+
+def adam_nscl_step(options: Namespace) -> Iterator[Row]:
+    return conv_methods(options, ["adam_nscl"], "at most 1.25 times")
 
 
 def between_tasks(options: Namespace) -> Iterator[Row]:
@@ -69,7 +73,7 @@ def between_tasks(options: Namespace) -> Iterator[Row]:
             StepClock(1),
         )
         start = now()
-        report = classifier.learn(task, max_steps=1 + options.steps, callbacks=[clock], assess=False)
+        report = classifier.learn(task, max_steps=1 + options.steps, callbacks=[clock], **TIMED)
         with TemporaryDirectory() as folder:
             classifier.save_pretrained(folder)
         between, training = (

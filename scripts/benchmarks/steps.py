@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback, Trainer, TrainingArguments, pipeline
 
-from benchmarks.common import DEVICE, Row, StepClock, in_own_process, load_tasks, now
+from benchmarks.common import DEVICE, TIMED, Row, StepClock, in_own_process, load_tasks, now
 from hf_nullspace import ContinualClassifier, NullSpaceAdapterConfig
 from hf_nullspace.backbones.checkpoint import Checkpoint
 from hf_nullspace.experiment.results import peak_memory_bytes
@@ -37,7 +37,7 @@ def time_evaluation(predict: Callable[[Dataset], object], task: Dataset, options
     return len(task) / (now() - start)
 
 
-def run_package(task: Dataset, options: Namespace, bf16: bool) -> Rates:
+def run_package(task: Dataset, options: Namespace, bf16: bool, predicting: bool = True) -> Rates:
     classifier = ContinualClassifier.from_base(
         options.model_name_or_path,
         "dmnsp",
@@ -47,10 +47,10 @@ def run_package(task: Dataset, options: Namespace, bf16: bool) -> Rates:
         torch_compile=options.compile,
         disable_tqdm=True,
     )
-    classifier.learn(task, max_steps=1, per_device_train_batch_size=2, assess=False)
+    classifier.learn(task, max_steps=1, per_device_train_batch_size=2, **TIMED)
     clock = StepClock(WARM_UP_STEPS)
-    classifier.learn(task, num_train_epochs=1, callbacks=[clock], assess=False)
-    rate = time_evaluation(lambda data: classifier.predict(data["image"]), task, options)
+    classifier.learn(task, num_train_epochs=1, callbacks=[clock], **TIMED)
+    rate = time_evaluation(lambda data: classifier.predict(data["image"]), task, options) if predicting else 0
     return {"train": options.batch_size / clock.seconds(), "eval": rate}
 
 
@@ -87,7 +87,7 @@ def collate(processor: Any, crop: bool, rows: list[dict[str, Any]]) -> dict[str,
     return {"pixel_values": pixel_values, "labels": torch.tensor([row["label"] for row in rows])}
 
 
-def run_baseline(task: Dataset, options: Namespace, bf16: bool) -> Rates:
+def run_baseline(task: Dataset, options: Namespace, bf16: bool, predicting: bool = True) -> Rates:
     checkpoint = Checkpoint.find(options.model_name_or_path)
     model = StockModel(checkpoint, task.features["label"].names)
     processor, clock = checkpoint.load_image_processor(), StepClock(WARM_UP_STEPS)
@@ -127,7 +127,8 @@ def run_baseline(task: Dataset, options: Namespace, bf16: bool) -> Rates:
     def predict(data: Dataset) -> list[Tensor]:
         return [model.eval()(**batch)["logits"].argmax(1).cpu() for batch in batches(data, crop=False)]
 
-    return {"train": options.batch_size / clock.seconds(), "eval": time_evaluation(predict, task, options)}
+    rate = time_evaluation(predict, task, options) if predicting else 0
+    return {"train": options.batch_size / clock.seconds(), "eval": rate}
 
 
 def run_pipeline(task: Dataset, options: Namespace) -> Rates:
@@ -145,6 +146,14 @@ def medians(options: Namespace, *contenders: Callable[[Dataset, Namespace], Rate
     rounds = [[in_own_process(measure, contender, options) for contender in contenders] for _ in range(options.rounds)]
     for own in zip(*rounds, strict=True):
         yield {key: statistics.median(rates[key] for rates in own) for key in own[0]}
+
+
+def dmnsp_step(options: Namespace) -> Iterator[Row]:
+    """The first row of `steps` alone."""
+    bf16 = has_fast_bf16(DEVICE)
+    ours, stock = medians(options, *(partial(run, bf16=bf16, predicting=False) for run in (run_package, run_baseline)))
+    work = f"Training under `dmnsp` in {'bf16' if bf16 else 'float32'}"
+    yield Row(work, "images/s", ours["train"], "stock PEFT", stock["train"], "2 times with bf16")
 
 
 def steps(options: Namespace) -> Iterator[Row]:
