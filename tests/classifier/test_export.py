@@ -8,7 +8,7 @@ from hf_nullspace.registry import METHODS
 from tests.contract.worker import ADAPTER_CASES
 from tests.support import FAMILIES, photo_folder, python, scores, start
 
-NO_EXPORT = ("trgp", "moe4adapters", "proof")
+NO_EXPORT = ("ranpac", "trgp", "moe4adapters", "proof")
 WITHOUT_THE_PACKAGE = """
 import json, sys
 sys.modules["hf_nullspace"] = None
