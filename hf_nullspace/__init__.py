@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from hf_nullspace.training.protect import protect
     from hf_nullspace.training.trainer import NullSpaceTrainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "METRIC_PATH",
     "ContinualClassifier",

@@ -122,7 +122,7 @@ def info_summary(info: Mapping[str, Any]) -> str:
     rows: list[list[Any]] = [
         ["Base model", info["base_model"] + revision],
         ["Method", info["method"]],
-        ["Size", sizes if info["task_incremental"] else f"{sizes}, beside the base model"],
+        ["Size", sizes if info["task_incremental"] else f"{sizes}, without the base model"],
         ["Stored images", info["stored_images"]],
         ["Classes", len(info["classes"])],
         *(

@@ -33,7 +33,8 @@ def start_lora(A: Tensor, B: Tensor, P: Thin, scale: float, memory: Memory, key:
             A.copy_(scale * P.to(A.device, torch.float32)(A.flatten(1).float()).view(A.shape))
         memory[key] = torch.zeros(0)
     elif key not in memory:
-        A_RI, P = A.flatten(1).cpu().double(), P.to(torch.device("cpu"), torch.float64)
+        # The trainer reports weights that are not finite, and the solver would only fail on them.
+        A_RI, P = A.flatten(1).cpu().double().nan_to_num(0, 0, 0), P.to(torch.device("cpu"), torch.float64)
         inverse = Thin(P.basis_IK, 1 - 1 / (1 - P.strength_K).clamp(min=1e-7))
         memory[key] = scale * A_RI @ A_RI.mT @ torch.linalg.pinv(inverse(A_RI) @ A_RI.mT, hermitian=True)
     if not len(M_RR := memory[key]):

@@ -27,7 +27,8 @@ CASES = [
 ADAPTER_CASES = [case for case in CASES if case[1] != "alexnet"]
 # Batch statistics, attention over the batch and random draws all depend on how a batch is shared out.
 EXACT_CASES = [case for case in ADAPTER_CASES if METHODS[case[0]].adapter == "bottleneck" and "moe" not in case[0]]
-EXACT = {"bf16": False, "adapter_dropout": 0, "min_crop_area": 1, "learning_rate": 1e-3}
+# Several processes fill a short last batch up with repeats, which one does not.
+EXACT = {"dataloader_drop_last": True, "bf16": False, "adapter_dropout": 0, "min_crop_area": 1, "learning_rate": 1e-3}
 
 
 def narrow_alexnet():

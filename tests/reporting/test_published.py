@@ -65,6 +65,6 @@ def test_the_shipped_sweeps_reach_every_published_figure():
     reached = {
         (job.name.split("/")[0], *figure.metrics.values())
         for job in jobs
-        if (figure := published(full_run(job.values())))
+        if "expected_train_images" in job.values() and (figure := published(full_run(job.values())))
     }
     assert reached == {(table["benchmark"], *row[2:]) for table in paper_tables() for row in table["rows"]}

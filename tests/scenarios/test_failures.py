@@ -92,8 +92,9 @@ class Poison(TrainerCallback):
                 parameter.data.fill_(torch.nan)
 
 
-@pytest.mark.parametrize("method", [name for name, info in METHODS.items() if info.name != "zero_shot"])
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("zero_shot", "ranpac")])
 def test_a_loss_that_turns_nan_stops_the_task_and_changes_nothing(method, clip, tasks):
+    """RanPAC trains nothing in a second task."""
     classifier = start(clip if PRETRAINED in METHODS[method].backbones else "lenet", method, max_steps=2)
     classifier.learn(tasks[0], assess=False)
     before = state_of(classifier)

@@ -211,7 +211,7 @@ def test_names_stay_text_in_prompts_cards_and_the_terminal(command, clip):
     classifier = ContinualClassifier.from_pretrained("model")
     prompts = dict(zip(classifier.classes, classifier.manifest.prompts, strict=True))
     assert prompts == {name: f"a bad photo of a {name.replace('_', ' ')}." for name in classes}
-    assert (classifier.backbone.tokenize([prompts["<s>"]]) == 2).sum() == 1
+    assert (classifier.backbone.text.tokenize([prompts["<s>"]]) == 2).sum() == 1
     outside_code = "".join(ModelCard.load("model/README.md").text.split("\n```")[::2])
     assert not any(name in outside_code for name in classes)
 
