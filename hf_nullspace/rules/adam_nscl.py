@@ -15,7 +15,7 @@ from hf_nullspace.rules.layers import LayerChoice
 from hf_nullspace.rules.probe import Probe, count_examples
 from hf_nullspace.runtime.distributed import total
 from hf_nullspace.settings import Count, NonNegative
-from hf_nullspace.subspace.projector import Projector, Thin
+from hf_nullspace.subspace.projector import Hard, Projector, Thin
 from hf_nullspace.subspace.spectrum import Spectrum, accumulate
 
 
@@ -77,7 +77,10 @@ class AdamNSCL(LayerRule):
         spaces = {name: null_space(self._gram(name), self.config.a) for name in self.protected_layers()}
         return [
             Projector(
-                self.layers[name].weight, operator.cheapest(), "update", scale=scale if self.config.normalize else 1
+                self.layers[name].weight,
+                Hard.blocking(operator.basis_IK),
+                "update",
+                scale=scale if self.config.normalize else 1,
             )
             for name, (operator, scale) in spaces.items()
         ]

@@ -50,7 +50,38 @@ class Thin:
         return self if 2 * rank < size else Dense(self(torch.eye(size).to(self.basis_IK)))
 
 
-Operator = Dense | Thin
+@dataclass(frozen=True, eq=False)
+class Hard:
+    """P = I − S Sᵀ, which blocks S, or P = S Sᵀ, which leaves only S free."""
+
+    basis_IK: Tensor
+    blocks: bool
+
+    @classmethod
+    def blocking(cls, basis_IK: Tensor) -> "Hard":
+        """By the narrower of this basis and its complement, so that it never costs more than a dense P."""
+        size, rank = basis_IK.shape
+        if 2 * rank <= size:
+            return cls(basis_IK, True)
+        return cls(torch.linalg.qr(basis_IK, "complete").Q[:, rank:], False)
+
+    def __call__(self, rows_NI: Tensor) -> Tensor:
+        along_NI = linear(linear(rows_NI, self.basis_IK.mT), self.basis_IK)
+        return torch.sub(rows_NI, along_NI, out=along_NI) if self.blocks else along_NI
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Hard":
+        return Hard(self.basis_IK.to(device, dtype).contiguous(), self.blocks)
+
+
+Operator = Dense | Thin | Hard
+
+
+def linear(rows_NI: Tensor, weight_OI: Tensor) -> Tensor:
+    """X Wᵀ. On a CPU, oneDNN forms it in up to half the time of torch's default library."""
+    fits = rows_NI.is_cpu and rows_NI.dtype == torch.float32 and weight_OI.numel()
+    if fits and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(rows_NI.contiguous(), weight_OI.contiguous(), None, "none", [], "")
+    return rows_NI @ weight_OI.mT
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hf_nullspace.subspace.projector import Dense, Projector, Thin, project
+from hf_nullspace.subspace.projector import Dense, Hard, Projector, Thin, project
 
 
 def orthonormal(size, rank):
@@ -41,3 +41,11 @@ def test_sides_scales_and_kernels_in_one_call():
 
     expected = [2 * changes[0] @ M, changes[1] @ N, 3 * M.T @ changes[2], (changes[3].view(5, 12) @ M).view(5, 3, 2, 2)]
     assert_close(project(projectors, changes), expected)
+
+
+@pytest.mark.parametrize("rank", [0, 2, 5, 6])
+def test_a_hard_projector_keeps_the_narrower_basis(rank):
+    basis, G = orthonormal(6, rank).float(), torch.randn(4, 6)
+    hard = Hard.blocking(basis)
+    assert_close(hard(G), G - G @ basis @ basis.T)
+    assert hard.basis_IK.shape[1] == min(rank, 6 - rank)

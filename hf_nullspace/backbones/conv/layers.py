@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hf_nullspace.backbones.task_view import view
 from hf_nullspace.runtime.precision import exact_products
+from hf_nullspace.subspace.projector import linear
 
 
 class TaskNorm(nn.modules.batchnorm._NormBase):
@@ -69,13 +70,4 @@ class _ProjectedProduct(torch.autograd.Function):
     def backward(ctx: Any, grad_NO: Tensor) -> tuple[Tensor, Tensor, None]:
         rows_NI, weight_OI = ctx.saved_tensors
         with exact_products(rows_NI.device):
-            return grad_NO @ weight_OI, _product(grad_NO.to(ctx.dtype), ctx.operator(rows_NI.to(ctx.dtype))), None
-
-
-def _product(grad_NO: Tensor, rows_NI: Tensor) -> Tensor:
-    """DᵀX. On a CPU, oneDNN forms it in up to half the time of torch's default library."""
-    if grad_NO.is_cpu and grad_NO.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(
-            grad_NO.mT.contiguous(), rows_NI.mT.contiguous(), None, "none", [], ""
-        )
-    return grad_NO.mT @ rows_NI
+            return grad_NO @ weight_OI, linear(grad_NO.to(ctx.dtype).mT, ctx.operator(rows_NI.to(ctx.dtype)).mT), None
