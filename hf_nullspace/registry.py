@@ -140,7 +140,7 @@ METHODS = {
                 min_crop_area=1,
                 method_args={
                     **{"input_softness": 0.5, "output_softness": 3.0, "directions": 64, "samples": 64},
-                    **dict.fromkeys(("protect_text", "unit_tokens", "full_rate"), False),
+                    **{"protect_text": False, "full_rate": False},
                 },
             ),
             adapter="lora",

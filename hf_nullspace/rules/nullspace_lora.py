@@ -34,17 +34,15 @@ class NullSpaceLoRAConfig(LayerChoice):
     """These defaults are for language models in a loop of the user's. A classifier takes others from the registry."""
 
     protect_text: bool = True
-    unit_tokens: bool = True
-    """Count every token alike. A language model has a few whose activations are a thousand times the others'."""
     full_rate: bool = True
     """Rescale P and Q so that the weakest directions, at least half of all, learn at the rate that was set."""
-    input_softness: Positive | None = 0.01
+    input_softness: Positive | None = 1e-4
     """a. Larger values protect old tasks less, and null leaves this side free."""
     output_softness: Positive | None = None
     """b, likewise."""
-    directions: Count = 128
+    directions: Count = 256
     """How many directions of C and of G are kept, with one number for the rest."""
-    samples: Count = 128
+    samples: Count = 64
     """The number of examples on which a task is measured. A classifier takes at most 8 for each class."""
 
 
@@ -82,14 +80,13 @@ class Moments(NamedTuple):
 class _Sketch:
     """Rows added into a few at random, with random signs. The sum's Gram matrix is theirs on average."""
 
-    def __init__(self, generator: torch.Generator, unit: bool) -> None:
-        self.generator, self.unit, self.count = generator, unit, 0
+    def __init__(self, generator: torch.Generator) -> None:
+        self.generator, self.count = generator, 0
         self.rows_MI: Any = None
 
     def add(self, rows_NI: Tensor) -> None:
         if self.rows_MI is None:
             self.rows_MI = torch.zeros(_SKETCH_ROWS, rows_NI.shape[1], device=rows_NI.device)
-        rows_NI = nn.functional.normalize(rows_NI.detach().float(), dim=1) if self.unit else rows_NI
         places_N = (self.count + torch.randperm(len(rows_NI), generator=self.generator)) % _SKETCH_ROWS
         signs_N1 = 2.0 * torch.randint(2, (len(rows_NI), 1), generator=self.generator) - 1
         self.rows_MI.index_add_(0, places_N.to(rows_NI.device), rows_NI.detach() * signs_N1.to(rows_NI.device))
@@ -159,9 +156,7 @@ class NullSpaceLoRA(LayerRule):
 
     def _measure(self, probe: Probe) -> dict[tuple[str, Side], _Sketch]:
         generator = torch.Generator().manual_seed(self.num_tasks * 1000 + rank())
-        sketches = {
-            (name, side): _Sketch(generator, self.config.unit_tokens) for name in self.maps for side in self._softness
-        }
+        sketches = {(name, side): _Sketch(generator) for name in self.maps for side in self._softness}
         outputs: dict[str, Tensor] = {}
         samples = self.config.samples
         if self.given_place:  # each takes a backward pass, which must not outweigh the rest of a small task

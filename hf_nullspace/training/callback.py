@@ -18,7 +18,7 @@ from hf_nullspace.rules.base import Memory, Rule
 from hf_nullspace.training import carried
 from hf_nullspace.training.keep import kept_batches, own_loss, require_keepable, sampled_batches
 from hf_nullspace.training.protect import Protection
-from hf_nullspace.training.steps import progress_of
+from hf_nullspace.training.steps import brings_memory, progress_of
 
 
 class NullSpaceCallback(TrainerCallback):
@@ -63,9 +63,8 @@ class NullSpaceCallback(TrainerCallback):
             return own_loss(model, send_to_device(batch, args.device), rule.needs_labels)
 
         # A checkpoint's optimiser brings the memory as it was within the task, with `keep` in it.
-        self.protection = protection = Protection(
-            model, parts["optimizer"], rule, not state.global_step and self._origin
-        )
+        resumed = brings_memory(parts["optimizer"])
+        self.protection = protection = Protection(model, parts["optimizer"], rule, not resumed and self._origin)
         self._task = protection.probe(partial(sampled_batches, args, loader), self.loss_fn or loss)
         self._measured: tuple[int, Memory] | None = None
         try:
@@ -76,7 +75,7 @@ class NullSpaceCallback(TrainerCallback):
                     "This method changes the loss, the model or the rates, which takes NullSpaceTrainer.",
                 )
                 protection.try_out(self._task)
-            if self._keep is not None and not state.global_step:
+            if self._keep is not None and not resumed:
                 protection.keep(
                     self._keep if isinstance(self._keep, str) else kept, loss, args.per_device_train_batch_size
                 )
@@ -101,7 +100,8 @@ class NullSpaceCallback(TrainerCallback):
         if args.load_best_model_at_end:
             self._measured = None
         try:
-            self.protection.commit(self._memory_at(state.global_step))
+            if not state.is_hyper_param_search:  # each trial starts from the same model
+                self.protection.commit(self._memory_at(state.global_step))
         finally:
             self.close()
         if not self.loss_fn and not hasattr(parts["model"], "save_pretrained"):  # `save_model` tells no callback

@@ -7,6 +7,7 @@ a model that has a memory is searched for one, and one that has lost it is refus
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from pathlib import Path
@@ -87,11 +88,15 @@ def write(model: nn.Module, folder: str | os.PathLike[str], carried: Carried | N
     """Add the memory to a folder that the model was saved to. PEFT puts adapters with other names in subfolders."""
     if rank() or not (found := carried or vars(_bare(model)).get(_ATTRIBUTE)):
         return
-    carried, adapters = found.read(), getattr(model, "peft_config", {})
-    content = save({key: t.cpu().contiguous().clone() for key, t in carried.state.items()}, {"method": carried.method})
+    content, adapters = None, getattr(model, "peft_config", {})
+    with suppress(UsageError):  # a model that came without its file can be saved, and its mark shows the loss
+        carried = found.read()
+        content = save(
+            {key: t.cpu().contiguous().clone() for key, t in carried.state.items()}, {"method": carried.method}
+        )
     places = [Path(folder, "" if name == "default" else name) for name in adapters]
     for place in [place for place in places if (place / "adapter_config.json").exists()] or [Path(folder)]:
-        files = {FILE: content}
+        files = {FILE: content} if content else {}
         if (path := place / ("adapter_config.json" if adapters else "config.json")).exists():
             config = json.loads(path.read_bytes())
             # PEFT drops a key that it does not know, except in this field.
@@ -106,7 +111,7 @@ def _bare(model: Any) -> Any:
 
 
 def _is_marked(adapter_config: Any) -> bool:
-    return _MARK in (adapter_config.auto_mapping or {})
+    return _MARK in (getattr(adapter_config, "auto_mapping", None) or {})
 
 
 def _find(model: nn.Module) -> Carried | _Saved | None:
@@ -145,7 +150,9 @@ def _noting_the_source(load_adapter: Callable[..., Any], argument: str) -> Calla
         options = {key: given[key] for key in ("subfolder", "revision", "cache_dir", "token") if given.get(key)}
         result = load_adapter(model, *args, **kwargs)
         name = (args[1] if len(args) > 1 else kwargs.get("adapter_name")) or "default"
-        if (source := args[0] if args else kwargs.get(argument)) and _is_marked(model.peft_config[name]):
+        if (source := args[0] if args else kwargs.get(argument)) and _is_marked(
+            getattr(model, "peft_config", {}).get(name)
+        ):
             _attach(model, _Saved(str(Path(source).resolve() if Path(source).exists() else source), options))
         return result
 

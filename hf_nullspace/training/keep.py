@@ -1,5 +1,6 @@
 """Batches of what a model should go on doing, and of its task, for a rule to measure it on."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
@@ -14,7 +15,7 @@ from transformers import TrainingArguments
 from hf_nullspace.errors import require
 from hf_nullspace.runtime.distributed import own_share, rank, world_size
 
-_GENERATED, _GENERATED_TOKENS, _GENERATED_BATCH = 64, 64, 32
+_GENERATED, _GENERATED_TOKENS = 64, 64
 _TEXT_TOKENS = 512
 
 Collate = Callable[[list[Any]], Any]
@@ -63,10 +64,8 @@ def generated(model: Any, size: int) -> list[dict[str, Tensor]]:
     plain = {"do_sample": True, "num_beams": 1, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
     torch.manual_seed(int(torch.randint(2**31, ())) + rank())
     starts = torch.randint(config.vocab_size, (max(_GENERATED // world_size(), 1), 1)).to(model.device)
-    rows = []
-    for ids in starts.split(_GENERATED_BATCH):
-        lengths = {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
-        rows += model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=True, **plain, **lengths)
+    lengths = {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0, "use_cache": True}
+    rows = list(model.generate(input_ids=starts, attention_mask=torch.ones_like(starts), **plain, **lengths))
     return [_padded(rows[start : start + size]) for start in range(0, len(rows), size)]
 
 
@@ -103,6 +102,10 @@ def _padded(rows: list[Tensor]) -> dict[str, Tensor]:
 
 def own_loss(model: nn.Module, batch: Any, needs_labels: bool) -> Tensor:
     """The model's loss. Without labels, that of the next token, or else the output's part along a random direction."""
+    require(isinstance(batch, Mapping), "A batch must be a dictionary of the model's arguments.")
+    taken = inspect.signature(model.forward).parameters
+    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in taken.values()):
+        batch = {key: value for key, value in batch.items() if key in taken}  # the rest is for a subclass's own loss
     if batch.keys() == {"input_ids", "attention_mask"} and getattr(model, "can_generate", bool)():
         batch = {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
     output = model(**batch)

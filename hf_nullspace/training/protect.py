@@ -19,7 +19,9 @@ from hf_nullspace.rules.probe import Probe
 from hf_nullspace.training.carried import Origin, carry, recall
 from hf_nullspace.training.coverage import require_protectable, require_remembered
 from hf_nullspace.training.keep import generated, own_loss, require_keepable
-from hf_nullspace.training.steps import ProjectedSteps
+from hf_nullspace.training.steps import ProjectedSteps, innermost
+
+_HANDLE = "_nullspace_protection"
 
 Batches = Callable[[int | None], Iterable[Any]]
 
@@ -51,7 +53,12 @@ class Protection:
     def attach(self, optimizer: Optimizer) -> None:
         """Move the projection to a new optimiser, such as a fresh one for the next task."""
         self.remove()
+        slot = vars(innermost(optimizer))
+        if _HANDLE in slot:  # two handles would project each step twice
+            slot[_HANDLE].remove()
         self.steps = ProjectedSteps(self._model, optimizer, self.method, starting=self.require_protected)
+        slot[_HANDLE] = self
+        self._hooks.callback(slot.pop, _HANDLE)
         self._hooks.callback(self.steps.remove)
         self._hooks.callback(_refuse_other_optimizers(self.steps))
         self._hooks.enter_context(self.steps.optimizer.register_load_state_dict_post_hook(lambda _: self._carry()))
@@ -132,7 +139,7 @@ def _refuse_other_optimizers(steps: ProjectedSteps) -> Callable[[], object]:
 
     def check(optimizer: Optimizer, *_: Any) -> None:
         own = alive()
-        if own and optimizer is not own.optimizer and own.method.num_tasks and not hasattr(optimizer, "optimizer"):
+        if own and own.method.num_tasks and _HANDLE not in vars(innermost(optimizer)):
             attached, stepping = ({p for g in o.param_groups for p in g["params"]} for o in (own.optimizer, optimizer))
             require(
                 attached.isdisjoint(stepping),

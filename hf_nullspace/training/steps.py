@@ -46,8 +46,7 @@ class ProjectedSteps:
     ) -> None:
         self.model, self.method, self._undisturbed, self._starting = model, method, undisturbed, starting
         self._early: list[EarlyProjectedLinear] = []
-        while hasattr(optimizer, "optimizer"):  # accelerate's wrapper, which takes no hooks
-            optimizer = optimizer.optimizer
+        optimizer = innermost(optimizer)
         require(
             not isinstance(optimizer, torch.optim.LBFGS),
             "LBFGS computes gradients and moves the weights many times within one step, so it cannot be projected.",
@@ -148,6 +147,16 @@ class ProjectedSteps:
             optimizer.param_groups[0].pop(_STATE_KEY, None)
             self.method.load_state_dict(saved)
             self.begin_task()
+
+
+def innermost(optimizer: Any) -> Optimizer:
+    """accelerate's wrapper takes no hooks."""
+    return innermost(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
+
+
+def brings_memory(optimizer: Optimizer) -> bool:
+    """True if it was loaded from a checkpoint, whose memory the next `ProjectedSteps` on it will take."""
+    return _STATE_KEY in optimizer.param_groups[0]
 
 
 def progress_of(state: TrainerState, rate: float, optimizer: Optimizer | None) -> Progress:

@@ -39,7 +39,7 @@ def test_a_stock_lora_trains_as_the_product_q_b_a_p_would():
     stock = [layer.lora_A.default.weight, layer.lora_B.default.weight]
     A, B = (weight.detach().clone().requires_grad_() for weight in stock)
     optimizer, plain = (torch.optim.AdamW(weights, lr=0.05, weight_decay=0) for weights in (stock, [A, B]))
-    settings = {"input_softness": 0.05, "output_softness": 0.2, "unit_tokens": False, "full_rate": False}
+    settings = {"input_softness": 0.05, "output_softness": 0.2, "full_rate": False}
     handle = protect(model, optimizer, "nullspace_lora", **settings)
     handle.end_task([old], lambda x: (model(x) * pull).sum())
 

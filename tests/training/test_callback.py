@@ -7,7 +7,7 @@ from datasets import Dataset
 from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from hf_nullspace import NullSpaceCallback, NullSpaceTrainer, UsageError, protect
 from hf_nullspace.rules.lora_factors import start_lora
@@ -196,13 +196,43 @@ def test_mistakes_are_named(options, message, train):
         train(with_lora(llama()), 0, NullSpaceCallback(**options))
 
 
-def test_each_token_counts_alike_and_the_weak_directions_keep_their_rate():
-    """Unit tokens give C = diag(1/2, 1/4, 1/4, 0), of mean 1/4. The last two are kept as 1/8 each, and n / a is 1."""
+def test_the_weak_directions_keep_their_rate():
+    """These tokens give C = diag(1/2, 1/4, 1/4, 0), of mean 1/4. The last two are kept as 1/8 each, and n / a is 1."""
     layer = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(layer.parameters())
     handle = protect(layer, optimizer, "nullspace_lora", input_softness=0.1)
-    tokens = torch.eye(4)[[0, 0, 1, 2]] * torch.tensor([[1.0], [2], [1000], [3]])
+    tokens = torch.eye(4)[[0, 0, 1, 2]]
     handle.end_task([tokens], lambda x: layer(x).sum())
     projector = handle.method.projectors(optimizer)[0]
     factors = torch.linalg.eigvalsh(projector.scale * projector.operator(torch.eye(4)))
     assert_close(factors, torch.tensor([1.5 / 3, 1.5 / 2, 1, 1]))
+
+
+def test_a_new_trainer_takes_over_from_an_interrupted_one(train, tmp_path):
+    class Interrupt(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            raise KeyboardInterrupt
+
+    model, args = train(with_lora(llama()), 0).model, TrainingArguments(tmp_path, **SETTINGS)
+    interrupted = Trainer(model, args, batch, task(1), callbacks=[NullSpaceCallback(), Interrupt()])
+    with pytest.raises(KeyboardInterrupt):
+        interrupted.train()
+    assert found(train(model, 1).model)["num_tasks"] == 2
+
+
+def test_a_subclass_with_a_loss_of_its_own_is_protected(tmp_path):
+    class Regression(Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            return (model(inputs["input"]) - inputs["labels"]).square().mean()
+
+    torch.manual_seed(0)
+    model, args = (
+        torch.nn.Sequential(torch.nn.Linear(8, 2)),
+        TrainingArguments(tmp_path, bf16=True, label_names=["labels"], **SETTINGS),
+    )
+    rows, outputs = [{"input": x, "labels": torch.ones(2)} for x in torch.randn(2, 8)], []
+    for row in rows:
+        Regression(model, args, train_dataset=[row], callbacks=[NullSpaceCallback(input_softness=1e-5)]).train()
+        outputs.append(torch.stack([model[0].weight.detach() @ each["input"] for each in rows]))
+    old, new = (outputs[1] - outputs[0]).norm(dim=1)
+    assert old < 1e-3 * new and load_file(tmp_path / FILE)["num_tasks"] == 2
