@@ -26,7 +26,8 @@ def step_seconds(classifier: ContinualClassifier, tasks: list[Dataset], warm_up:
 
 
 def compared(kind: str, place: str, seconds: Any, names: list[str] | None = None, target: str = "") -> Iterator[Row]:
-    others = [name for name in METHODS if name not in ("zero_shot", "finetune", "multitask")]
+    # The first two take no step in a second task.
+    others = [name for name in METHODS if name not in ("zero_shot", "ranpac", "finetune", "multitask")]
     plain = seconds("finetune")
     for name in names or [name for name in others if kind in METHODS[name].backbones]:
         yield Row(f"A step of `{name}` on {place}", "ms", 1000 * seconds(name), "`finetune`", 1000 * plain, target)
