@@ -97,7 +97,8 @@ class RanPAC(Head):
         return replace(outcome, held_out=trial) if task.index else outcome
 
     def scores(self, z_BD: Tensor) -> Tensor:
-        assert self.linear
+        if not (self.shared and self.linear):  # untrained, as for a run's zero-shot accuracy
+            return super().scores(z_BD)
         projection = Linear(self.shared["projection"].mT, torch.zeros(self.linear.weight.shape[1]))
         return self.linear.to(z_BD.device)(projection.to(z_BD.device)(z_BD).relu())
 

@@ -4,7 +4,9 @@ from torch.nn.functional import one_hot
 from torch.testing import assert_close
 
 from hf_nullspace import ContinualClassifier
+from hf_nullspace.experiment.run import run
 from hf_nullspace.heads.ranpac import Sums
+from hf_nullspace.recipe_files import load_recipe
 from tests.support import assert_identical, colours, scores, start
 
 
@@ -34,3 +36,12 @@ def test_only_the_first_task_trains_and_a_saved_model_goes_on(checkpoints, tasks
     classifier.remove_class("red")
     classifier.learn(tasks[0])
     assert classifier.classes[-1] == "red" and classifier.evaluate(test)["accuracy"] == 100
+
+
+def test_a_run_with_a_text_tower_starts_from_zero_shot(clip, colours_on_disk, tmp_path):
+    settings = {"model_name_or_path": clip, "dataset_name": colours_on_disk, "num_tasks": 2, "max_steps": 1}
+    ranpac, plain = (
+        run(load_recipe("quickstart", settings | {"method": method, "output_dir": str(tmp_path / method)}))
+        for method in ("ranpac", "zero_shot")
+    )
+    assert ranpac["zero_shot"] == plain["zero_shot"] < ranpac["metrics"]["last"]
