@@ -1,24 +1,38 @@
-# For each folder with a results.json: its `command`; a `label`, if it is a row of the package's own comparison; the
-# `reason`, if it differs from a published figure; and any `note` for its card.
-ablations/narrow_frozen_head:
-  label: Frozen head, on the embedding alone
-  command: >-
-    python scripts/train_late_layers.py cifar100_small/soft_nullspace --dataset_name data/cifar100
-    --num_train_epochs 0 --head_depth 0 --output_dir runs/ablations/narrow_frozen_head
-ablations/frozen_head:
-  label: Frozen head
-  command: >-
-    python scripts/train_late_layers.py cifar100_small/soft_nullspace --dataset_name data/cifar100
-    --num_train_epochs 0 --output_dir runs/ablations/frozen_head
-cifar100_small/soft_nullspace:
-  label: "`soft_nullspace`, the default"
-  command: python scripts/train_late_layers.py cifar100_small/soft_nullspace --dataset_name data/cifar100
-  note: This run also filled the cache of the frozen layers, from which the others of its table read.
-cifar100_small/dmnsp:
-  label: "`dmnsp`"
-  command: python scripts/train_late_layers.py cifar100_small/dmnsp --dataset_name data/cifar100
-cifar100_small/multitask:
-  label: "`multitask`, all classes at once"
-  command: python scripts/train_late_layers.py cifar100_small/multitask --dataset_name data/cifar100
+# For each folder with a results.json: its `command`; its label under `rivals` or `parts`, if it is a row of that table
+# in docs/results.md; the `reason`, if it differs from a published figure; and any `note` for its card.
+signs/nullspace_lora:
+  rivals: '`nullspace_lora`, the default'
+  command: hf-nullspace train signs/nullspace_lora --output_dir runs/signs/nullspace_lora
+birds/nullspace_lora:
+  rivals: '`nullspace_lora`, the default'
+  command: hf-nullspace train birds/nullspace_lora --output_dir runs/birds/nullspace_lora
+four_domains/nullspace_lora:
+  rivals: '`nullspace_lora`, the default'
+  parts: The default
+  command: hf-nullspace train four_domains/nullspace_lora --output_dir runs/four_domains/nullspace_lora
+quickstart/nullspace_lora:
+  command: hf-nullspace train quickstart --output_dir runs/quickstart/nullspace_lora
+signs/frozen_head:
+  rivals: Its head, with no training
+  command: hf-nullspace train signs/nullspace_lora --method zero_shot --head gaussian --output_dir runs/signs/frozen_head
+birds/frozen_head:
+  rivals: Its head, with no training
+  command: hf-nullspace train birds/nullspace_lora --method zero_shot --head gaussian --output_dir runs/birds/frozen_head
+four_domains/frozen_head:
+  rivals: Its head, with no training
+  command: hf-nullspace train four_domains/nullspace_lora --method zero_shot --head gaussian --output_dir runs/four_domains/frozen_head
+signs/ranpac:
+  rivals: '`ranpac`'
+  command: hf-nullspace train signs/nullspace_lora --method ranpac --output_dir runs/signs/ranpac
+signs/dmnsp:
+  rivals: '`dmnsp --head gaussian`'
+  command: hf-nullspace train signs/nullspace_lora --method dmnsp --head gaussian --output_dir runs/signs/dmnsp
+signs/finetune:
+  rivals: '`finetune --head gaussian`'
+  command: hf-nullspace train signs/nullspace_lora --method finetune --head gaussian --output_dir runs/signs/finetune
+four_domains/no_projection:
+  parts: Without the projectors
+  command: hf-nullspace train four_domains/nullspace_lora --method_args.input_softness null --method_args.output_softness
+    null --output_dir runs/four_domains/no_projection
 cifar100_superclass/gpcns:
   command: hf-nullspace train cifar100_superclass/gpcns --dataset_name data/cifar100 --scramble_pixels true

@@ -36,7 +36,7 @@ SEQUENCES: dict[str, tuple[list[Any], int, int]] = {
 }
 CONTENDERS: dict[str, dict[str, Any]] = {
     "zero_shot": {"method": "zero_shot"},
-    "frozen head": {"method": "zero_shot", "head": "gaussian"},
+    "frozen head": {"method": "nullspace_lora", "num_train_epochs": 0},
     "dmnsp": {"method": "dmnsp", "per_device_train_batch_size": 8, "warmup_steps": 0.2},
     "nullspace_lora": {"method": "nullspace_lora"},
 }

@@ -7,7 +7,9 @@ import json
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -16,7 +18,7 @@ from hf_nullspace.recipe_files import load_recipe
 from hf_nullspace.registry import method_info
 from hf_nullspace.reporting.comparison_tables import HEADINGS
 from hf_nullspace.reporting.published import paper_tables, published, run_following
-from hf_nullspace.reporting.runs import Run, flat_settings, parse_run, spell
+from hf_nullspace.reporting.runs import flat_settings, parse_run, spell
 from hf_nullspace.reporting.tables import closing_table
 from hf_nullspace.settings import load_yaml
 
@@ -24,6 +26,18 @@ ROOT = Path(__file__).parent.parent
 CARDS = ROOT / "model_cards"
 TOLERANCE = 1.5
 """A run within this many points of the published figure reproduces it."""
+OWN_BENCHMARKS = {
+    "signs": "Signs",
+    "birds": "Birds",
+    "four_domains": "Four domains",
+    "signs_in_20": "Signs in 20 tasks",
+}
+PLOTTED = {
+    "signs/nullspace_lora": "Null-space LoRA, the default",
+    "signs/frozen_head": "Its head, with no training",
+    "signs/dmnsp": "DMNSP, with that head",
+    "signs/finetune": "Fine-tuning, with that head",
+}
 
 RESULTS = {
     path.parent.relative_to(CARDS).as_posix(): json.loads(path.read_bytes())
@@ -71,17 +85,21 @@ def paper_table(benchmark: str, settings: dict[str, Any], comparable: bool = Tru
     return markdown(list(zip(*filled, strict=True)))
 
 
-def own_runs() -> dict[str, Run]:
-    return {name: RUNS[name] for name, note in NOTES.items() if "label" in note}
+def own_table(table: str) -> str:
+    """Last, with a row for each label and a column for each benchmark. Runs that share both are averaged."""
+    cells: dict[str, dict[str, list[str]]] = {}
+    for name, note in NOTES.items():
+        if label := note.get(table):
+            cells.setdefault(label, {}).setdefault(name.partition("/")[0], []).append(name)
 
+    def cell(names: list[str]) -> str:
+        lasts = [RUNS[name].metrics["last"] or 0 for name in names]
+        each = ", ".join(link(f"{last:.1f}", name) for name, last in zip(names, lasts, strict=True))
+        return f"{fmean(lasts):.1f} ({each})" if len(names) > 1 else each or "not measured"
 
-def own_table() -> str:
-    rows: list[list[Any]] = [["", "Last", "Avg", "Training steps"]]
-    rows.append(["Zero-shot", next(iter(own_runs().values())).zero_shot, None, 0])
-    for name, run in own_runs().items():
-        steps = sum(record["steps"] for record in run.history or ())
-        rows.append([link(NOTES[name]["label"], name), run.metrics["last"], run.metrics["avg"], steps])
-    return markdown(rows)
+    columns = [column for column in OWN_BENCHMARKS if any(column in row for row in cells.values())]
+    rows = [[label, *(cell(row.get(column, [])) for column in columns)] for label, row in cells.items()]
+    return markdown([["", *map(OWN_BENCHMARKS.get, columns)], *rows])
 
 
 def card(name: str) -> str:
@@ -93,7 +111,7 @@ def card(name: str) -> str:
         f"# `{name}`",
         f"{method_info(run.method).description}.",
         f"    {note['command']}",
-        f"`data/cifar100` is a copy of `uoft-cs/cifar100` (Krizhevsky, 2009). The run had seed {run.config['seed']}"
+        f"[The data](../../../docs/results.md#data) is a local copy. The run had seed {run.config['seed']}"
         f" and {machine['threads']} thread of an {machine['cpu']}, with {versions}. Other work shared the machine, so"
         " its seconds are no benchmark.",
         f"```text\n{closing_table(results)}\n```",
@@ -107,7 +125,8 @@ def texts() -> Iterator[tuple[Path, str]]:
     tables = {
         table["benchmark"]: paper_table(table["benchmark"], table.get("settings", {})) for table in paper_tables()
     }
-    tables |= {"true pixels": paper_table("cifar100_superclass", {}, comparable=False), "cifar100_small": own_table()}
+    tables |= {"true pixels": paper_table("cifar100_superclass", {}, comparable=False)}
+    tables |= {table: own_table(table) for table in ("rivals", "parts")}
     for name in RESULTS:
         yield CARDS / name / "README.md", card(name)
     for page in sorted((ROOT / "docs").glob("*.md")):
@@ -119,17 +138,19 @@ def texts() -> Iterator[tuple[Path, str]]:
 
 
 def plot() -> Figure:
-    own = {NOTES[name]["label"].replace("`", ""): run.metrics["last"] or 0 for name, run in own_runs().items()}
-    own = {"Zero-shot": next(iter(own_runs().values())).zero_shot or 0} | own
-    figure = Figure((7.5, 2.2), layout="constrained")
+    figure = Figure((7.5, 3.2), layout="constrained")
     axes = figure.subplots()
-    axes.plot([*own.values()], [*own], "o")
-    for label, value in own.items():
-        axes.annotate(f"{value:.1f}", (value, label), (7, 0), textcoords="offset points", va="center", size=9)
-    axes.set_title("30 look-alike CIFAR-100 classes in 3 tasks, on SigLIP", size=10)
-    axes.set_xlabel("Accuracy after the last task, %", size=9)
-    axes.margins(0.1, 0.12)
-    axes.invert_yaxis()
+    for (name, label), marker in zip(PLOTTED.items(), "os^v", strict=True):
+        results = RESULTS[name]
+        classes = list(accumulate(map(len, results["tasks"])))
+        rows = enumerate(results["accuracy_matrix"], 1)
+        accuracies = [fmean(row[:count], results["test_sizes"][:count]) for count, row in rows]
+        axes.plot(classes, accuracies, marker=marker, label=f"{label}: {accuracies[-1]:.1f}")
+    axes.set_title("Traffic signs in five tasks, on DINOv2-small, with no old image kept", size=10)
+    axes.set_xlabel("Classes learned", size=9)
+    axes.set_ylabel("Accuracy on all of them, %", size=9)
+    axes.set_xticks(classes)
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=9, frameon=False)
     axes.grid(axis="y", alpha=0.3)
     axes.tick_params(labelsize=9)
     axes.spines[["top", "right"]].set_visible(False)

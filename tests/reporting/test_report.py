@@ -156,7 +156,7 @@ def test_a_second_report_replaces_the_first(report, tmp_path):
 
 @pytest.mark.parametrize(("zero_shot", "warns"), [(60.0, True), (50.0, False), (None, False)])
 def test_a_run_that_ends_below_its_zero_shot_accuracy_is_told_so(zero_shot, warns):
-    results = json.loads((ROOT / "model_cards/cifar100_small/dmnsp/results.json").read_text())
+    results = json.loads((ROOT / "model_cards/signs/frozen_head/results.json").read_text())
     results |= {"zero_shot": zero_shot, "metrics": results["metrics"] | {"last": 50.0}}
     (comparison,) = compare([parse_run(results)])
     for text in (closing_table(results), " ".join(Table.of(comparison).notes())):
