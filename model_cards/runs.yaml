@@ -12,6 +12,15 @@ four_domains/nullspace_lora:
   command: hf-nullspace train four_domains/nullspace_lora --output_dir runs/four_domains/nullspace_lora
 quickstart/nullspace_lora:
   command: hf-nullspace train quickstart --output_dir runs/quickstart/nullspace_lora
+signs_in_20/nullspace_lora:
+  rivals: '`nullspace_lora`, the default'
+  command: hf-nullspace train signs/nullspace_lora --num_tasks 20 --max_eval_per_class 20 --output_dir runs/signs_in_20/nullspace_lora
+signs/nullspace_lora_seed33:
+  rivals: '`nullspace_lora`, the default'
+  command: hf-nullspace train signs/nullspace_lora --seed 33 --output_dir runs/signs/nullspace_lora_seed33
+signs/nullspace_lora_seed34:
+  rivals: '`nullspace_lora`, the default'
+  command: hf-nullspace train signs/nullspace_lora --seed 34 --output_dir runs/signs/nullspace_lora_seed34
 signs/frozen_head:
   rivals: Its head, with no training
   command: hf-nullspace train signs/nullspace_lora --method zero_shot --head gaussian --output_dir runs/signs/frozen_head
@@ -21,9 +30,20 @@ birds/frozen_head:
 four_domains/frozen_head:
   rivals: Its head, with no training
   command: hf-nullspace train four_domains/nullspace_lora --method zero_shot --head gaussian --output_dir runs/four_domains/frozen_head
+signs_in_20/frozen_head:
+  rivals: Its head, with no training
+  command: hf-nullspace train signs/nullspace_lora --num_tasks 20 --max_eval_per_class 20 --method zero_shot --head
+    gaussian --output_dir runs/signs_in_20/frozen_head
 signs/ranpac:
   rivals: '`ranpac`'
   command: hf-nullspace train signs/nullspace_lora --method ranpac --output_dir runs/signs/ranpac
+signs_in_20/ranpac:
+  rivals: '`ranpac`'
+  command: hf-nullspace train signs/nullspace_lora --num_tasks 20 --max_eval_per_class 20 --method ranpac --output_dir
+    runs/signs_in_20/ranpac
+signs/soft_nullspace:
+  rivals: '`soft_nullspace`'
+  command: hf-nullspace train signs/nullspace_lora --method soft_nullspace --output_dir runs/signs/soft_nullspace
 signs/dmnsp:
   rivals: '`dmnsp --head gaussian`'
   command: hf-nullspace train signs/nullspace_lora --method dmnsp --head gaussian --output_dir runs/signs/dmnsp
