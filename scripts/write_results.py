@@ -5,7 +5,6 @@ A table replaces what stands between `<!-- NAME -->` and `<!-- end -->` in a pag
 
 import json
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -18,7 +17,7 @@ from hf_nullspace.recipe_files import load_recipe
 from hf_nullspace.registry import method_info
 from hf_nullspace.reporting.comparison_tables import HEADINGS
 from hf_nullspace.reporting.published import paper_tables, published, run_following
-from hf_nullspace.reporting.runs import flat_settings, parse_run, spell
+from hf_nullspace.reporting.runs import flat_settings, parse_run
 from hf_nullspace.reporting.tables import closing_table
 from hf_nullspace.settings import load_yaml
 
@@ -56,7 +55,7 @@ def link(text: str, name: str) -> str:
     return f"[{text}](../model_cards/{name}/README.md)"
 
 
-def paper_table(benchmark: str, settings: dict[str, Any], comparable: bool = True) -> str:
+def paper_table(benchmark: str, settings: dict[str, Any]) -> str:
     """A paper's main rows, which differ from the recipes in no setting of a method."""
     tables = [table for table in paper_tables() if table["benchmark"] == benchmark]
     keys = tables[0]["metrics"]
@@ -67,14 +66,11 @@ def paper_table(benchmark: str, settings: dict[str, Any], comparable: bool = Tru
         changes = {key: value for key, value in (settings | changes).items() if recipe.get(key) != value}
         if any(key.startswith("method_args") for key in changes):
             continue
-        papers = dict(zip(keys, map(float, figures), strict=False)) if comparable else {}
+        papers = dict(zip(keys, map(float, figures), strict=False))
         name = run_following(RUNS, f"{benchmark}/{method}", changes)
         own = RUNS[name].metrics if name else {}
         if name is None:
-            flags = "".join(f" --{key} {shlex.quote(spell(value))}" for key, value in changes.items())
-            status = f"not run: `{benchmark}/{method}{flags}`"
-        elif not papers:
-            status = link("measured", name)
+            status = None
         else:
             key = "acc" if "acc" in keys else "last"
             close = abs((own[key] or 0) - papers[key]) <= TOLERANCE
@@ -125,7 +121,6 @@ def texts() -> Iterator[tuple[Path, str]]:
     tables = {
         table["benchmark"]: paper_table(table["benchmark"], table.get("settings", {})) for table in paper_tables()
     }
-    tables |= {"true pixels": paper_table("cifar100_superclass", {}, comparable=False)}
     tables |= {table: own_table(table) for table in ("rivals", "parts")}
     for name in RESULTS:
         yield CARDS / name / "README.md", card(name)

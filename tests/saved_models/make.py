@@ -24,7 +24,8 @@ def write(folder):
     clip, tasks, expected = save_tiny_checkpoint("clip", folder / "base"), colour_tasks(), {}
     images = [task["test"][0]["image"] for task in tasks]
     for method, base in [*((method, clip) for method in ON_PRETRAINED), ("agem", "resnet18")]:
-        classifier = start(base, method, bf16=False, max_steps=2, **SMALL if base == clip else {})
+        method_args = {"features": 64} if method == "ranpac" else {}
+        classifier = start(base, method, method_args, bf16=False, max_steps=2, **SMALL if base == clip else {})
         for task in tasks[:2]:
             classifier.learn(task["train"].select(range(4)))
         state = classifier.state

@@ -8,16 +8,17 @@ import pytest
 import torch
 
 from hf_nullspace import ContinualClassifier, UsageError
+from hf_nullspace.classifier.model_files import FORMAT_VERSION
 from tests.support import scores, task_of
 
 
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_each_kind_of_model(version, tasks, tmp_path, subtests):
     shutil.unpack_archive(Path(__file__).with_name(f"format_{version}.tar.xz"), tmp_path, filter="data")
     images = sorted(tmp_path.glob("*.png"))
     for method, expected in json.loads((tmp_path / "scores.json").read_text()).items():
         with subtests.test(method):
-            base = tmp_path / "base" if (tmp_path / method / "adapter_config.json").exists() else None
+            base = None if (tmp_path / method / "model.safetensors").exists() else tmp_path / "base"
             classifier = ContinualClassifier.from_pretrained(tmp_path / method, base_model=base)
             actual = scores(classifier, images, task_of(classifier, 1))
             torch.testing.assert_close(actual, torch.tensor(expected), atol=1e-3, rtol=0)
