@@ -63,7 +63,7 @@ class RanPAC(Head):
     config: RanPACConfig
 
     def stages(self, task: Task) -> Iterator[Stage]:
-        if task.index == 0 and task.can_train and task.backbone.adapts:
+        if _trains(task):
             z_ND = nn.functional.normalize(task.images.shared_features(), dim=1)
             sums_CD = z_ND.new_zeros(len(task.classes), z_ND.shape[1]).index_add(0, task.labels, z_ND)
             rows = torch.arange(len(z_ND))
@@ -93,8 +93,8 @@ class RanPAC(Head):
         linear = Linear(sharpness * sums.solve(ridge).cpu(), torch.zeros(count))
         memory = {key: tensor.cpu() for key, tensor in zip(empty, sums, strict=True)}
         outcome = Outcome(from_main(linear), shared, memory, summary={"ridge": ridge})
-        # The first task's adapter has trained on the held-out images too.
-        return replace(outcome, held_out=trial) if task.index else outcome
+        # An adapter that trains has seen the held-out images too.
+        return outcome if _trains(task) else replace(outcome, held_out=trial)
 
     def scores(self, z_BD: Tensor) -> Tensor:
         if not (self.shared and self.linear):  # untrained, as for a run's zero-shot accuracy
@@ -105,6 +105,10 @@ class RanPAC(Head):
     def without_class(self, class_id: int) -> Tensors:
         """The class's share of G cannot be told from the others', and stays."""
         return without_row(self.memory, class_id, ["/targets_CK"])
+
+
+def _trains(task: Task) -> bool:
+    return task.index == 0 and task.can_train and task.backbone.adapts
 
 
 def _chunks(rows_KM: Tensor) -> Iterator[Tensor]:

@@ -15,7 +15,9 @@ def test_the_whole_workflow(method, command, clip):
     start = ["--model_name_or_path", clip, "--method", method]
     assert "Started a new model in model" in command("learn", "model", "one", *start).out
     report = command("learn", "model", "two", *start, "--eval_data", "one").out
-    assert "Old classes, measured" in report and "Confused with old classes" in report and "Updated" in report
+    assert "Old classes, measured" in report and "Updated" in report
+    # RanPAC holds out a fifth of a task, which is two images here.
+    assert ("There are too few" if method == "ranpac" else "Confused with old classes") in report
 
     info, stored = json.loads(command("info", "model", "--json").out), 24 * METHODS[method].stores_images
     assert (info["base_model"], info["method"], info["stored_images"]) == (clip, method, stored)
