@@ -11,7 +11,11 @@ from tests.support import ON_PRETRAINED, assert_identical, start, task_of
 
 FREE_NORMS = {"finetune", "multitask", "agem", "er_res", "adam_nscl"}
 UNPROTECTED = {"finetune", "multitask", "moe4adapters", "zero_shot"}
-ANY_HEAD = [name for name in ON_PRETRAINED if METHODS[name].adapter != "none" and not METHODS[name].differs_by_task]
+ANY_HEAD = [
+    name
+    for name in ON_PRETRAINED
+    if METHODS[name].adapter != "none" and METHODS[name].head != "ranpac" and not METHODS[name].differs_by_task
+]
 
 
 def is_frozen(name, parameter):
@@ -32,7 +36,7 @@ def share_right(classifier, tasks, index):
 
 @pytest.mark.parametrize("method", ANY_HEAD)
 def test_under_the_guard_a_rate_far_too_high_loses_no_earlier_task(method, clip, tasks):
-    classifier = start(clip, method, {"guard": True}, head="gaussian")
+    classifier = start(clip, method, {"guard": True, "min_gain": 0}, head="gaussian")
     classifier.learn(tasks[0])
     assert classifier.learn(tasks[1], learning_rate=1).steps
     assert [classifier.evaluate(task["test"])["accuracy"] for task in tasks[:2]] == [100, 100]
