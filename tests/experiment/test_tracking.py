@@ -12,8 +12,9 @@ from hf_nullspace.settings import load_yaml
 from tests.support import QUICK, ROOT, flags, python
 
 # Stops a run as its third task begins, starts it again, and then runs another seed of a method with no steps.
+# W&B names each start's folder by the second, so the pauses keep the folders apart and in order.
 THREE_STARTS = """
-import sys
+import sys, time
 from hf_nullspace import ContinualClassifier
 from hf_nullspace.cli import main
 learn = ContinualClassifier.learn
@@ -23,8 +24,10 @@ def stop(self, *args, **kwargs):
     return learn(self, *args, **kwargs)
 ContinualClassifier.learn = stop
 assert main([*sys.argv[1:], "--output_dir", "out"]) == 130
+time.sleep(1)
 ContinualClassifier.learn = learn
 assert main([*sys.argv[1:], "--output_dir", "out"]) == 0
+time.sleep(1)
 assert main([*sys.argv[1:], "--output_dir", "other", "--seed", "1"]) == 0
 """
 
