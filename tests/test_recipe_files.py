@@ -5,6 +5,7 @@ from hf_nullspace.classifier.parts import all_method_args
 from hf_nullspace.config import LEARNING_DEFAULTS
 from hf_nullspace.recipe_files import load_recipe, shipped_recipes
 from hf_nullspace.registry import with_defaults
+from tests.support import SIGLIP
 
 
 def test_cifar100_has_the_published_order_and_settings():
@@ -19,10 +20,12 @@ def test_cifar100_has_the_published_order_and_settings():
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if "/" in name and "small" not in name])
-def test_paper_recipes_have_their_method_its_settings_and_their_papers_model(name):
+def test_recipes_have_their_method_its_settings_and_their_benchmarks_model(name):
     values, (benchmark, method) = load_recipe(name).values, name.split("/")
     nets = {"split_cifar100": "alexnet", "cifar100_superclass": "lenet", "split_miniimagenet": "resnet18"}
-    model = nets.get(benchmark, "openai/clip-vit-base-patch16")
+    nets |= dict.fromkeys(["signs", "birds", "four_domains"], "facebook/dinov2-small")
+    nets["cifar100_in21k"] = "timm/vit_base_patch16_224.augreg_in21k"
+    model = SIGLIP if name == "cifar100/nullspace_lora" else nets.get(benchmark, "openai/clip-vit-base-patch16")
     assert (values["method"], values["model_name_or_path"]) == (method, model)
     given = with_defaults(method, model, values)
     assert all_method_args(method, given["head"], given["method_args"]).items() >= values.get("method_args", {}).items()
