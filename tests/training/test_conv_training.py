@@ -83,10 +83,10 @@ def two_tasks(method, tasks, **settings):
 
 
 @pytest.mark.parametrize("method", ["gpcns", "trgp+gpcns"])
-def test_the_cheap_forms_give_the_plain_result(method, tasks, monkeypatch):
-    fast = two_tasks(method, tasks, max_steps=2)
-    monkeypatch.setattr(NullSpaceTrainer, "_gradients_undisturbed", lambda self: False)
-    assert_close(two_tasks(method, tasks, max_steps=2).state.weights, fast.state.weights, atol=2e-5, rtol=1e-3)
+def test_the_cheap_forms_give_the_plain_result(method, tasks):
+    """Clipping rules the cheap forms out, even at a norm that is never reached."""
+    fast, plain = (two_tasks(method, tasks, max_steps=2, max_grad_norm=norm) for norm in (0, 1e9))
+    assert_close(plain.state.weights, fast.state.weights, atol=2e-5, rtol=1e-3)
 
 
 def test_whole_steps_on_static_batches_give_the_loops_result(tasks, monkeypatch):
