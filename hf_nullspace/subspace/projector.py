@@ -1,7 +1,7 @@
 """Projectors, and the one piece of code that applies them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -109,15 +109,32 @@ def project(projectors: Sequence[Projector], changes: Sequence[Tensor]) -> list[
     for index, projector in enumerate(projectors):
         groups[projector.operator].append(index)
 
+    blocks = [_oriented(change.flatten(1), p.side) for p, change in zip(projectors, changes, strict=True)]
+    rows = {op: torch.cat([blocks[i] for i in own]) if len(own) > 1 else blocks[own[0]] for op, own in groups.items()}
+    done = {} if not changes or changes[0].is_cpu else thin_products(rows)
     results = list(changes)
     for operator, indices in groups.items():
-        blocks = [_oriented(changes[index].flatten(1), projectors[index].side) for index in indices]
-        stacked_NI = operator(torch.cat(blocks) if len(blocks) > 1 else blocks[0])
-        for index, block in zip(indices, stacked_NI.split([len(block) for block in blocks]), strict=True):
-            projector = projectors[index]
-            result = _oriented(block, projector.side).reshape(changes[index].shape)
-            results[index] = result if projector.scale == 1 else result * projector.scale
+        stacked_NI = done[operator] if operator in done else operator(rows[operator])
+        for index, block in zip(indices, stacked_NI.split([len(blocks[i]) for i in indices]), strict=True):
+            results[index] = _oriented(block, projectors[index].side).reshape(changes[index].shape)
+    if scaled := [index for index, projector in enumerate(projectors) if projector.scale != 1]:
+        torch._foreach_mul_([results[index] for index in scaled], [projectors[index].scale for index in scaled])
     return results
+
+
+def thin_products(rows: Mapping[Operator, Tensor]) -> dict[Operator, Tensor]:
+    """Thin operators of one shape, applied in one batch. On a GPU a LoRA's products take less than their launches."""
+    alike: dict[Hashable, list[Thin]] = defaultdict(list)
+    for operator, rows_NI in rows.items():
+        if isinstance(operator, Thin):
+            alike[operator.basis_IK.shape, rows_NI.shape, rows_NI.dtype, rows_NI.device].append(operator)
+    done: dict[Operator, Tensor] = {}
+    for operators in (operators for operators in alike.values() if len(operators) > 1):
+        parts = ((rows[operator], operator.basis_IK, operator.strength_K) for operator in operators)
+        rows_GNI, basis_GIK, strength_GK = map(torch.stack, zip(*parts, strict=True))
+        along_GNK = (rows_GNI @ basis_GIK) * strength_GK[:, None]
+        done.update(zip(operators, rows_GNI.baddbmm_(along_GNK, basis_GIK.mT, alpha=-1), strict=True))
+    return done
 
 
 def _oriented(matrix: Tensor, side: Side) -> Tensor:

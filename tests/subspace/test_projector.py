@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hf_nullspace.subspace.projector import Dense, Hard, Projector, Thin, project
+from hf_nullspace.subspace.projector import Dense, Hard, Projector, Thin, project, thin_products
 
 
 def orthonormal(size, rank):
@@ -49,3 +49,20 @@ def test_a_hard_projector_keeps_the_narrower_basis(rank):
     hard = Hard.blocking(basis)
     assert_close(hard(G), G - G @ basis @ basis.T)
     assert hard.basis_IK.shape[1] == min(rank, 6 - rank)
+
+
+def test_thin_operators_of_one_shape_give_in_a_batch_what_each_gives_alone():
+    torch.manual_seed(0)
+    shapes = [(12, 3, 5), (12, 3, 5), (12, 3, 4), (9, 2, 5), (12, 3, 5)]
+    rows = {
+        Thin(orthonormal(size, rank), torch.rand(rank).double()): torch.randn(count, size).double()
+        for size, rank, count in shapes
+    }
+    expected = {operator: operator(G) for operator, G in rows.items()}
+
+    done = thin_products(rows)
+
+    assert list(done) == [list(rows)[index] for index in (0, 1, 4)]
+    for operator, result in done.items():
+        assert_close(result, expected[operator])
+        assert_close(operator(rows[operator]), expected[operator])
