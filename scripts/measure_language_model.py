@@ -29,8 +29,12 @@ from transformers import (
 
 import hf_nullspace
 from hf_nullspace.experiment.results import environment
+from hf_nullspace.runtime.precision import has_fast_bf16
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+BF16 = has_fast_bf16(DEVICE)
+DTYPE = torch.bfloat16 if BF16 else torch.float32
 # Each task's prompt, up to its answer. The first is the model's own chat format, without a system message.
 _TURN = "<|im_start|>user\n{}: {{}}<|im_end|>\n<|im_start|>assistant\n"
 PROMPTS = {
@@ -80,10 +84,10 @@ class Study:
         for start in range(0, len(rows), 32):
             batch = self.collate(rows[start : start + 32]).to(model.device)
             wanted = batch.pop("labels")[:, 1:]
-            with torch.autocast(model.device.type, torch.bfloat16):
+            with torch.autocast(model.device.type, torch.bfloat16, enabled=BF16):
                 states = model.eval().get_decoder()(**batch, use_cache=False).last_hidden_state[:, :-1]
             written = wanted.clone()
-            written[wanted >= 0] = model.lm_head(states[wanted >= 0].bfloat16()).argmax(-1)
+            written[wanted >= 0] = model.lm_head(states[wanted >= 0].to(DTYPE)).argmax(-1)
             right += int((written == wanted).all(1).sum())
         return round(100 * right / len(rows), 1)
 
@@ -97,7 +101,7 @@ class Study:
         clock = StepClock()
         with TemporaryDirectory() as folder:
             settings: dict[str, Any] = {"save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
-            settings |= {"use_cpu": not torch.cuda.is_available(), "bf16": True, "warmup_steps": 0.1}
+            settings |= {"use_cpu": DEVICE.type == "cpu", "bf16": BF16, "warmup_steps": 0.1}
             settings |= {"train_sampling_strategy": "group_by_length"}
             args = TrainingArguments(folder, learning_rate=rate, max_steps=60, **settings)
             trainer = Trainer(model, args, self.collate, self.tasks[task]["train"], callbacks=[*callbacks, clock])
@@ -114,7 +118,7 @@ class Study:
             callbacks = [hf_nullspace.NullSpaceCallback(keep=keep)] if protects else []
             seconds = self.train(model, task, rate, callbacks)
             if method == "osf":  # its layers would rebuild their weights for every batch
-                model = model.merge_and_unload().bfloat16()
+                model = model.merge_and_unload().to(DTYPE)
             if task in (0, tasks - 1):
                 result[f"after {task + 1}"] = self.scores(model, task + 1) | {"step_seconds": seconds}
                 print(f"{method}, after task {task + 1}:", result[f"after {task + 1}"], flush=True)
@@ -143,7 +147,7 @@ class StepClock(TrainerCallback):
 
 def base_model(method: str) -> Any:
     """OSF trains in the type of the base weights, and bf16 would round its steps away. A LoRA is always float32."""
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32 if method == "osf" else torch.bfloat16)
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32 if method == "osf" else DTYPE)
 
 
 def adapted(model: Any, method: str) -> Any:
@@ -163,7 +167,7 @@ def main() -> None:
 
     study, path = Study(options.data, options.prompts, options.splits), options.output
     results = json.loads(path.read_text()) if path.exists() else {}
-    results["environment"] = environment(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    results["environment"] = environment(DEVICE) | {"bf16": BF16}
     for name in ("untrained", *options.runs):
         if name not in results:
             method, *numbers = name.split(":")
