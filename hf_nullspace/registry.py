@@ -146,7 +146,10 @@ METHODS = {
             adapter="lora",
             head="gaussian",
             adapter_settings={"adapter_depth": 0.25, "adapter_max_rank": 64, "adapter_average": 0.3},
-            head_args={"loss": "prototypes", "guard": True, "min_images": 40, "min_gain": 0.5, "token_dropout": 0.3},
+            head_args={
+                **{"loss": "prototypes", "token_dropout": 0.3},
+                **{"guard": True, "min_images": 40, "min_gain": 0.5, "max_harm": 1.0},
+            },
         ),
         Method(
             "soft_nullspace",

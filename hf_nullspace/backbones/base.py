@@ -43,6 +43,9 @@ class FileReader(Protocol):
 class Update:
     """One task's change of a backbone's weights."""
 
+    follows_others = False
+    """Whether it is added to a sum of earlier tasks' updates."""
+
     def __init__(self, backbone: "Backbone") -> None:
         self.backbone = backbone
         self.memory: Tensors = {}

@@ -113,7 +113,7 @@ class FoldedUpdate(Update):
     def __init__(self, backbone: Backbone, folding: Folding, task: Task, memory: Tensors) -> None:
         super().__init__(backbone)
         self.folding, self.task, self.memory, self._old_memory = folding, task, memory, memory
-        self._served = folding.served
+        self._served, self.follows_others = folding.served, _COUNT in memory
         self._working = {key: tensor for key, tensor in memory.items() if key != _COUNT} or folding.served
 
     @contextmanager

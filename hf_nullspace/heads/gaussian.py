@@ -18,7 +18,7 @@ from hf_nullspace.heads.discriminant.bursts import find_bursts
 from hf_nullspace.heads.discriminant.drift import carried
 from hf_nullspace.heads.discriminant.memory import Memory
 from hf_nullspace.heads.discriminant.statistics import NO_TASK
-from hf_nullspace.heads.guard import choose_share, improves_on
+from hf_nullspace.heads.guard import MIN_GAIN, choose_share, improves_on
 from hf_nullspace.heads.losses import training_stage
 from hf_nullspace.heads.stage import Stage
 from hf_nullspace.heads.suspects import find_suspects
@@ -38,6 +38,11 @@ class GaussianConfig:
     """How far an update must lower the summed Brier score of the held-out images, to which a mistake adds 1 to 2.
 
     Where the untrained head leaves under four times this, training has nothing to show, and is skipped.
+    """
+    max_harm: NonNegative | None = None
+    """Once a folded update has been kept, later ones need no gain, and may raise that score by this much.
+
+    They are damped, so a few held-out images cannot see what they bring, which is mostly for other tasks' classes.
     """
     token_dropout: Fraction = 0
     """The share of each image's tokens that training against prototypes leaves out, which saves time."""
@@ -64,8 +69,7 @@ class GaussianHead(Head):
             # An adapter flatters the images that it trained on, so only the others are evidence.
             self._examiner, names = replace(self._plain, usable_N=held_N, judges=True), self._names(task)
             frozen = self._examiner.examine(self._old, self._before_ND, names)
-            self._min_gain = self.config.min_gain / int(held_N.sum()) if self.config.guard else 0
-            if frozen.new_loss >= 4 * self._min_gain:
+            if not self.config.guard or frozen.new_loss * int(held_N.sum()) >= 4 * self.config.min_gain:
                 self._frozen, rows = frozen, torch.nonzero(~held_N)[:, 0]
                 yield training_stage(self.config.loss, task, rows, frozen.means_CD, names, self.config.token_dropout)
 
@@ -76,7 +80,7 @@ class GaussianHead(Head):
 
         kept, chosen, frozen = None, None, self._frozen
         if frozen:
-            guard = partial(improves_on, frozen=frozen, min_gain=self._min_gain)
+            guard = partial(improves_on, frozen=frozen, min_gain=self._min_gain(update))
             judge = guard if self.config.guard else (lambda candidate: True)
             kept, chosen = choose_share(update, self._before_ND, lambda: _unit_features(task), examine, judge)
         examiner = self._examiner if chosen else self._plain
@@ -124,6 +128,13 @@ class GaussianHead(Head):
         fitter = memory.fitter(len(correction.kept), backbone.size)
         fit = fitter.fit(memory.evidence, memory.missing_evidence())
         return _outcome(fit.tensors, memory._replace(evidence=fit.evidence))
+
+    def _min_gain(self, update: Update) -> float:
+        """For each held-out image."""
+        count = int(self._examiner.usable_N.sum())
+        if update.follows_others and self.config.max_harm is not None:
+            return -self.config.max_harm / count
+        return max(self.config.min_gain / count, MIN_GAIN)
 
     def _remembered(self, backbone: Backbone, prompts: list[str]) -> Memory:
         memory = Memory.read(self.memory, len(self.linear.bias) if self.linear else 0, backbone.feature_size)

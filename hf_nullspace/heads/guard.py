@@ -12,7 +12,7 @@ from hf_nullspace.backbones.base import Update
 from hf_nullspace.heads.trials import Candidate
 
 # How far an update must lower the Brier score of held-out images. One that brings less is only a risk.
-_MIN_GAIN = 0.002
+MIN_GAIN = 0.002
 # The most that an update may move the task's images relative to one another, as a share of their spread. The drift's
 # fit assumes that directions in which those images do not vary stay as they are, which large updates belie.
 _MAX_RESHAPING = 0.5
@@ -22,9 +22,9 @@ _TOLERANCE = 2.0
 _SHARES = (1.0, 0.5, 0.25)
 
 
-def improves_on(candidate: Candidate, frozen: Candidate, min_gain: float = 0) -> bool:
+def improves_on(candidate: Candidate, frozen: Candidate, min_gain: float = MIN_GAIN) -> bool:
     """Whether the update from `frozen` to `candidate` is useful on held-out new images, and safe for earlier tasks."""
-    if candidate.new_loss > frozen.new_loss - max(min_gain, _MIN_GAIN):
+    if candidate.new_loss > frozen.new_loss - min_gain:
         return False
     if candidate.old_accuracy is None or frozen.old_accuracy is None:  # there is no earlier task
         return True

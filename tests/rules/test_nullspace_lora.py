@@ -62,6 +62,19 @@ def test_training_is_skipped_where_the_frozen_head_leaves_nothing_to_gain(clip):
     assert steps[0] == 0 < steps[1]
 
 
+def test_only_the_first_update_that_is_kept_must_show_a_gain(clip, tasks, monkeypatch):
+    asked, verdicts = [], iter([False, False, False, True, True])
+
+    def judge(candidate, frozen, min_gain):
+        asked.append(min_gain * len(candidate.tried_N))
+        return next(verdicts)
+
+    monkeypatch.setattr("hf_nullspace.heads.gaussian.improves_on", judge)
+    classifier = start(clip, "nullspace_lora", {"guard": True, "min_gain": 0, "max_harm": 2})
+    assert [classifier.learn(task).method["update_kept"] for task in tasks] == [0, 1, 1]
+    assert min(asked[:4]) > 0 and asked[4] == pytest.approx(-2)
+
+
 @pytest.mark.parametrize("family", ["clip", "siglip", "vit", "dinov2"])
 def test_training_sees_the_first_token_and_a_share_of_the_others(family, checkpoints):
     backbone, seen = start(checkpoints[family], "nullspace_lora").backbone, []
