@@ -35,17 +35,14 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BF16 = has_fast_bf16(DEVICE)
 DTYPE = torch.bfloat16 if BF16 else torch.float32
-# Each task's prompt, up to its answer. The first is the model's own chat format, without a system message.
+# Each task's prompt, up to its answer, in the model's own chat format, without a system message.
 _TURN = "<|im_start|>user\n{}: {{}}<|im_end|>\n<|im_start|>assistant\n"
-PROMPTS = {
-    "chat": [_TURN.format(request) for request in ("Intent", "Email topic", "Ticket queue")],
-    "plain": ["Customer: {}\nIntent:", "Email: {}\nTopic:", "Ticket: {}\nQueue:"],
-}
+PROMPTS = [_TURN.format(request) for request in ("Intent", "Email topic", "Ticket queue")]
 Rows = list[dict[str, list[int]]]
 
 
 class Study:
-    def __init__(self, folder: Path, style: str, splits: list[str]) -> None:
+    def __init__(self, folder: Path, splits: list[str]) -> None:
         self.tokenizer, self.splits = AutoTokenizer.from_pretrained(MODEL), splits
         self.collate = DataCollatorForSeq2Seq(self.tokenizer)
         train, test = (pd.read_csv(folder / f"banking77_{split}.csv") for split in ("train", "test"))
@@ -58,7 +55,7 @@ class Study:
                 split: self.rows(part[part.category.isin(names[2 * t :: 6][:12])], prompt)
                 for split, part in parts.items()
             }
-            for t, prompt in enumerate(PROMPTS[style])
+            for t, prompt in enumerate(PROMPTS)
         ]
         self.passages = {split: self.spread(folder / f"wikitext2_{split}.txt") for split in self.splits}
 
@@ -66,7 +63,7 @@ class Study:
         rows = []
         for text, name in zip(table.text, table.category, strict=True):
             question = self.tokenizer.encode(prompt.format(text.strip()))
-            name = (" " if prompt.endswith(":") else "") + name.replace("_", " ").lower()
+            name = name.replace("_", " ").lower()
             answer = [*self.tokenizer.encode(name), self.tokenizer.eos_token_id]
             rows.append({"input_ids": question + answer, "labels": [-100] * len(question) + answer})
         return rows
@@ -161,11 +158,10 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="has banking77_{train,test}.csv and wikitext2_{valid,test}.txt")
     parser.add_argument("output", type=Path)
     parser.add_argument("runs", nargs="+")
-    parser.add_argument("--prompts", choices=PROMPTS, default="chat")
     parser.add_argument("--splits", nargs="+", choices=["valid", "test"], default=["valid", "test"])
     options = parser.parse_args()
 
-    study, path = Study(options.data, options.prompts, options.splits), options.output
+    study, path = Study(options.data, options.splits), options.output
     results = json.loads(path.read_text()) if path.exists() else {}
     results["environment"] = environment(DEVICE) | {"bf16": BF16}
     for name in ("untrained", *options.runs):
