@@ -1,7 +1,7 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
-TORCH := 2.13.0
+TORCH := 2.16.0
 OLDEST ?= .venv-oldest
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 
