@@ -137,9 +137,9 @@ METHODS = {
                 num_train_epochs=3,
                 per_device_train_batch_size=16,
                 max_grad_norm=1,
-                min_crop_area=1,
+                min_crop_area=0.6,
                 method_args={
-                    **{"input_softness": 0.5, "output_softness": 3.0, "directions": 64, "samples": 64},
+                    **{"input_softness": 3.0, "output_softness": 3.0, "directions": 64, "samples": 64},
                     **{"protect_text": False, "full_rate": False},
                 },
             ),

@@ -89,7 +89,8 @@ class _Sketch:
             self.rows_MI = torch.zeros(_SKETCH_ROWS, rows_NI.shape[1], device=rows_NI.device)
         places_N = (self.count + torch.randperm(len(rows_NI), generator=self.generator)) % _SKETCH_ROWS
         signs_N1 = 2.0 * torch.randint(2, (len(rows_NI), 1), generator=self.generator) - 1
-        self.rows_MI.index_add_(0, places_N.to(rows_NI.device), rows_NI.detach() * signs_N1.to(rows_NI.device))
+        places_N, signs_N1 = (draws.to(rows_NI.device, non_blocking=True) for draws in (places_N, signs_N1))
+        self.rows_MI.index_add_(0, places_N, rows_NI.detach() * signs_N1)
         self.count += len(rows_NI)
 
 
