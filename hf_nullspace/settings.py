@@ -6,14 +6,12 @@ from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from itertools import chain
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 import yaml
 from annotated_types import Ge, Gt, Le, Lt
 
 from hf_nullspace.errors import UsageError, first_line, unknown
-
-T = TypeVar("T")
 
 Count = Annotated[int, Ge(1)]
 Whole = Annotated[int, Ge(0)]
@@ -96,11 +94,11 @@ def coerce(values: Mapping[str, Any], types: Mapping[str, Any], kind: str = "set
     return {key: _coerce(key, value, types[key]) for key, value in values.items()}
 
 
-def build(dataclass_type: type[T], values: Mapping[str, Any], kind: str = "setting") -> T:
+def build[T](dataclass_type: type[T], values: Mapping[str, Any], kind: str = "setting") -> T:
     return dataclass_type(**coerce(values, field_types(dataclass_type), kind))
 
 
-def take(dataclass_type: type[T], values: dict[str, Any]) -> T:
+def take[T](dataclass_type: type[T], values: dict[str, Any]) -> T:
     """Build a dataclass from the keys of `values` that are its fields, and remove those keys."""
     return dataclass_type(**{key: values.pop(key) for key in field_types(dataclass_type) if key in values})
 

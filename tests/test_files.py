@@ -35,7 +35,7 @@ def write_and_crash(folder, files, moment, monkeypatch):
             patch.setattr(owner, name, failing(getattr(owner, name)))
         try:
             write_together(folder, files)
-        except (OSError, UsageError):
+        except OSError, UsageError:
             return True
     return False
 

@@ -46,7 +46,7 @@ class Update:
     follows_others = False
     """Whether it is added to a sum of earlier tasks' updates."""
 
-    def __init__(self, backbone: "Backbone") -> None:
+    def __init__(self, backbone: Backbone) -> None:
         self.backbone = backbone
         self.memory: Tensors = {}
         """What the backbone needs to go on learning, and not to predict."""
@@ -88,14 +88,12 @@ class Backbone(nn.Module):
         self.eval_batch: int = settings.get("per_device_eval_batch_size") or own
 
     @classmethod
-    def start(
-        cls, blueprint: Blueprint, peft_config: Any, hardware: Hardware, settings: Mapping[str, Any]
-    ) -> "Backbone":
+    def start(cls, blueprint: Blueprint, peft_config: Any, hardware: Hardware, settings: Mapping[str, Any]) -> Backbone:
         """An untrained one. Its own `blueprint` has the base model's fingerprint."""
         raise NotImplementedError
 
     @classmethod
-    def load(cls, blueprint: Blueprint, config: Any, hardware: Hardware, settings: Mapping[str, Any]) -> "Backbone":
+    def load(cls, blueprint: Blueprint, config: Any, hardware: Hardware, settings: Mapping[str, Any]) -> Backbone:
         """One that is ready for the weights of a saved model."""
         return cls(blueprint, config, hardware, settings)
 

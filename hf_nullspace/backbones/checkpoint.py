@@ -58,7 +58,7 @@ class Checkpoint:
         )
 
     @classmethod
-    def find(cls, name_or_path: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
+    def find(cls, name_or_path: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
         """Pin a Hub id to its commit and check the kind of model, without fetching the weights."""
         name, path = os.fspath(name_or_path), Path(name_or_path).expanduser()
         if name_or_path in CONV_NETS:
@@ -76,7 +76,7 @@ class Checkpoint:
             _model_class(config)
         return cls(name, revision, config.model_type)
 
-    def moved_to(self, name_or_path: str | os.PathLike[str]) -> "Checkpoint":
+    def moved_to(self, name_or_path: str | os.PathLike[str]) -> Checkpoint:
         moved = Checkpoint.find(name_or_path)
         require(not (self.is_conv or moved.is_conv), "base_model is for pretrained backbones; a conv net has none.")
         return moved

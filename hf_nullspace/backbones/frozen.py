@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +13,6 @@ from hf_nullspace.data.feature_cache import FeatureCache
 from hf_nullspace.data.images import ImageSource, describe, image_content
 from hf_nullspace.errors import UsageError
 from hf_nullspace.runtime.progress import progress_bar
-
-T = TypeVar("T")
 
 # Raise it when a change to the package alters an embedding.
 _CACHE_VERSION = 3
@@ -34,7 +32,7 @@ class FrozenImages(Images):
     def load(self) -> object:
         return self.features()
 
-    def mirrored(self) -> "FrozenImages":
+    def mirrored(self) -> FrozenImages:
         return FrozenImages(self.backbone, self.sources, self.progress, self.disk_cache, flipped=True)
 
     def features(self, rows: Tensor | None = None, sizes: list[int] | None = None) -> Tensor:
@@ -69,7 +67,7 @@ class FrozenImages(Images):
             raise UsageError(unreadable_message(self._faults()))
         return Images(self.backbone, chunk, pixels=pixels.flip(2) if self.flipped else pixels).features()
 
-    def _cached(
+    def _cached[T](
         self,
         conditions: dict[str, Any],
         inputs: Iterable[T],

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # For all of a process's images together. The prefixes of any others are computed on each pass.
 _MAX_PREFIX_BYTES = 2**31
-_with_prefixes: "WeakSet[Images]" = WeakSet()
+_with_prefixes: WeakSet[Images] = WeakSet()
 
 
 class Images:
@@ -31,7 +31,7 @@ class Images:
     """
 
     def __init__(
-        self, backbone: "Backbone", sources: Sequence[ImageSource], progress: bool = False, pixels: Tensor | None = None
+        self, backbone: Backbone, sources: Sequence[ImageSource], progress: bool = False, pixels: Tensor | None = None
     ) -> None:
         self.backbone, self.sources, self.progress = backbone, sources, progress
         self._prefixes: dict[int, Tensor] = {}

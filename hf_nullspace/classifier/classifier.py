@@ -67,7 +67,7 @@ class ContinualClassifier(Predictor):
         model_revision: str | None = None,
         peft_config: Any = None,
         **settings: Any,
-    ) -> "ContinualClassifier":
+    ) -> ContinualClassifier:
         """Start a classifier with no classes.
 
         Args:
@@ -113,7 +113,7 @@ class ContinualClassifier(Predictor):
         revision: str | None = None,
         base_model: str | os.PathLike[str] | None = None,
         **settings: Any,
-    ) -> "ContinualClassifier":
+    ) -> ContinualClassifier:
         """Load a classifier from a folder or a Hub id, to predict or to go on learning.
 
         Args:
@@ -175,7 +175,7 @@ class ContinualClassifier(Predictor):
         format: str = "transformers",
         int8: bool = False,
         check_images: Iterable[ImageSource] | ImageSource | None = None,
-    ) -> "ExportCheck | None":
+    ) -> ExportCheck | None:
         """Write a folder that runs without this package. For ONNX, return how it compares with the float32 model.
 
         Args:
@@ -236,10 +236,10 @@ class ContinualClassifier(Predictor):
 
     def learn(
         self,
-        data: "Data | TaskData",
+        data: Data | TaskData,
         *,
-        eval_data: "Data | None" = None,
-        callbacks: Sequence["TrainerCallback"] = (),
+        eval_data: Data | None = None,
+        callbacks: Sequence[TrainerCallback] = (),
         assess: bool = True,
         heads: Sequence[int] | None = None,
         skip_learned: bool = True,

@@ -45,7 +45,7 @@ def export(
     format: str,
     int8: bool,
     check_images: Iterable[ImageSource] | ImageSource | None,
-) -> "ExportCheck | None":
+) -> ExportCheck | None:
     if format not in EXPORT_FORMATS:
         raise unknown("format", format, EXPORT_FORMATS)
     require(format == "onnx" or (not int8 and check_images is None), "int8 and check_images are for the format onnx.")

@@ -55,7 +55,7 @@ class _Repository:
     @classmethod
     def create(
         cls, repo_id: str, base: Checkpoint, private: bool, include_base: bool, token: str | None
-    ) -> "_Repository":
+    ) -> _Repository:
         """Or check that the existing one is as private or public as was asked: the Hub leaves it as it is."""
         require(
             private or include_base or not base.is_bundled,

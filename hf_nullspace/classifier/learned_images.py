@@ -20,11 +20,11 @@ class LearnedImages(NamedTuple):
     tasks_N: Tensor
 
     @classmethod
-    def empty(cls) -> "LearnedImages":
+    def empty(cls) -> LearnedImages:
         return cls(*(torch.zeros(0, dtype=torch.long) for _ in cls._fields))
 
     @classmethod
-    def read(cls, tensors: Mapping[str, Tensor], num_classes: int) -> "LearnedImages":
+    def read(cls, tensors: Mapping[str, Tensor], num_classes: int) -> LearnedImages:
         kinds = {(tensor.dtype, tensor.dim(), tensor.numel()) for tensor in tensors.values()}
         whole = tensors.keys() == set(cls._fields) and len(kinds) == 1 and kinds.pop()[:2] == (torch.long, 1)
         require(
@@ -33,10 +33,10 @@ class LearnedImages(NamedTuple):
         )
         return cls(**tensors)
 
-    def add(self, other: "LearnedImages") -> "LearnedImages":
+    def add(self, other: LearnedImages) -> LearnedImages:
         return LearnedImages(*map(torch.cat, zip(self, other, strict=True)))
 
-    def corrected(self, moves: Mapping[tuple[int, int], int | None], kept: list[int]) -> "LearnedImages":
+    def corrected(self, moves: Mapping[tuple[int, int], int | None], kept: list[int]) -> LearnedImages:
         """As for `Correction`. An image that is forgotten can be learned again."""
         ids: dict[int | None, int] = {old: new for new, old in enumerate(kept)}
         pairs = zip(self.tasks_N.tolist(), self.classes_N.tolist(), strict=True)

@@ -32,7 +32,7 @@ class Notes:
     below: str = ""
 
     @classmethod
-    def of(cls, card: str) -> "Notes":
+    def of(cls, card: str) -> Notes:
         metadata, text = _split(card)
         if marked := _MARKED.search(text):
             generated, above, below = marked[0], text[: marked.start()], text[marked.end() :]
@@ -58,7 +58,7 @@ class Notes:
         parts = [f"---\n{front}---", self.above, text.strip("\n"), self.below]
         return ("\n\n".join(filter(None, parts)) + "\n").encode(errors="surrogateescape")
 
-    def joined(self, other: "Notes") -> "Notes | None":
+    def joined(self, other: Notes) -> Notes | None:
         """Notes that have all of both, or None if they disagree."""
         pairs = [sorted(texts, key=len) for texts in ((self.above, other.above), (self.below, other.below))]
         metadata = self.metadata | other.metadata
@@ -71,7 +71,7 @@ def _split(card: str) -> tuple[dict[str, Any], str]:
     match = _FRONT_MATTER.match(card)
     try:
         metadata = match and yaml.safe_load(match[1])
-    except (yaml.YAMLError, ValueError):
+    except yaml.YAMLError, ValueError:
         return {}, card
     return (metadata, card[match.end() :]) if match and isinstance(metadata, dict) else ({}, card)
 

@@ -84,7 +84,7 @@ class Predictor(ABC):
 
     def evaluate(
         self,
-        data: "Data",
+        data: Data,
         image_column: str | None = None,
         label_column: str | None = None,
         report: str | os.PathLike[str] | None = None,

@@ -127,7 +127,7 @@ class ModelState:
     def backbone_memory(self) -> Tensors:
         return self._memory_under(_BACKBONE_MEMORY)
 
-    def with_memory(self, rule: Rule, head: Tensors, backbone: Tensors) -> "ModelState":
+    def with_memory(self, rule: Rule, head: Tensors, backbone: Tensors) -> ModelState:
         own = {HEAD_MEMORY + key: t for key, t in head.items()} | {
             _BACKBONE_MEMORY + key: t for key, t in backbone.items()
         }
@@ -164,27 +164,27 @@ class ModelState:
     def _memory_under(self, prefix: str) -> Tensors:
         return {key.removeprefix(prefix): tensor for key, tensor in self.memory().items() if key.startswith(prefix)}
 
-    def without_images(self) -> "ModelState":
+    def without_images(self) -> ModelState:
         """A model that predicts the same, and holds no training image."""
         if not self.manifest.stored_images:
             return self
         emptied = self.with_memory(self._parts()[0], {}, {})
         return replace(emptied, manifest=replace(emptied.manifest, withheld_images=self.manifest.stored_images))
 
-    def with_base(self, base_model: str | os.PathLike[str] | None) -> "ModelState":
+    def with_base(self, base_model: str | os.PathLike[str] | None) -> ModelState:
         """With the base model in its new place, if it has moved. Whoever loads the weights checks them."""
         if not base_model:
             return self
         return replace(self, manifest=replace(self.manifest, base_model=self.manifest.base_model.moved_to(base_model)))
 
-    def with_result(self, result: Result) -> "ModelState":
+    def with_result(self, result: Result) -> ModelState:
         return replace(self, manifest=replace(self.manifest, results=[*self.manifest.results, result]))
 
-    def changed(self, **fields: Any) -> "ModelState":
+    def changed(self, **fields: Any) -> ModelState:
         """With these fields of the manifest, and without what was true only of the model before."""
         return replace(self, manifest=replace(self.manifest, results=[], last_command="", **fields))
 
-    def renamed(self, old: str, new: str) -> "ModelState":
+    def renamed(self, old: str, new: str) -> ModelState:
         """Only the label changes. The class keeps its prompt, and so its scores."""
         manifest, class_id = self.manifest, self.manifest.class_id(old)
         old = manifest.classes[class_id]
@@ -196,7 +196,7 @@ class ModelState:
         )
         return replace(self, manifest=replace(manifest, classes=classes, tasks=tasks, last_command=""))
 
-    def without_class(self, name: str) -> "ModelState":
+    def without_class(self, name: str) -> ModelState:
         """The class can no longer be predicted, and later ids move down by one. The weights stay as they are."""
         manifest, class_id = self.manifest, self.manifest.class_id(name)
         name = manifest.classes[class_id]
@@ -215,7 +215,7 @@ class ModelState:
     def _rows_without(self, class_id: int) -> Outcome:
         return Outcome(Linear(**without_row(self.head, class_id, Linear._fields)), self.shared)
 
-    def with_head(self, outcome: Outcome, rule: Rule) -> "ModelState":
+    def with_head(self, outcome: Outcome, rule: Rule) -> ModelState:
         state = replace(self, head=outcome.linear._asdict(), shared=outcome.shared)
         return state.with_memory(rule, outcome.memory, self.backbone_memory())
 

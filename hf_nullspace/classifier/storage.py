@@ -68,7 +68,7 @@ def version_of(manifest_file: bytes) -> str:
         values = json.loads(manifest_file)
         tensors = {name: digest for name, digest in values["sha256"].items() if name not in (MEMORY, *LOCAL_FILES)}
         manifest_file = json.dumps([values["classes"], values["tasks"], tensors], sort_keys=True).encode()
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except ValueError, LookupError, TypeError, AttributeError, RecursionError:
         pass  # a damaged one is like no other
     return hashlib.sha256(manifest_file).hexdigest()[:16]
 
@@ -253,5 +253,5 @@ def _lineage(folder: Path, prefix: str = "") -> set[str]:
     """Without this file a model is whole. It only cannot show that it comes from an earlier upload."""
     try:
         return TypeAdapter(set[str]).validate_json(current(folder, prefix + _LINEAGE).read_bytes())
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError, ValueError:
         return set()

@@ -37,14 +37,14 @@ class TaskData:
     """False for training images, whose accuracy is no result."""
 
     @property
-    def labels(self) -> "Tensor":
+    def labels(self) -> Tensor:
         """`ids` for training. Reading and testing need no torch, so that an ONNX export can be evaluated."""
         import torch
 
         return torch.from_numpy(self.ids)
 
     @classmethod
-    def read(cls, data: "Data | TaskData", reading: Reading, test: bool = False) -> "TaskData":
+    def read(cls, data: Data | TaskData, reading: Reading, test: bool = False) -> TaskData:
         """Of several splits, take `train`, or with `test` the test split if there is one."""
         if isinstance(data, TaskData):
             return data
@@ -63,7 +63,7 @@ class TaskData:
         """A number for each image, from its file's content."""
         return np.array([short_digest(image_content(source)) for source in self.images], np.int64)
 
-    def only(self, rows: np.ndarray) -> "TaskData":
+    def only(self, rows: np.ndarray) -> TaskData:
         """These images, in order, and the classes that they have."""
         if len(rows) == len(self.ids):
             return self
@@ -72,7 +72,7 @@ class TaskData:
             self, images=Rows(self.images, rows.tolist()), ids=ids, classes=[self.classes[i] for i in present]
         )
 
-    def read_evaluation_data(self, data: Data, reading: Reading, learned: np.ndarray) -> "TaskData":
+    def read_evaluation_data(self, data: Data, reading: Reading, learned: np.ndarray) -> TaskData:
         """Test images for this task: without its own or those with the digests `learned`, unless that leaves none."""
         test = self.read(data, replace(reading, split=None), test=True)
         rows, found = np.flatnonzero(~np.isin(test.digests, np.concatenate([self.digests, learned]))), list(test.found)

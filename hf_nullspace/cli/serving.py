@@ -56,7 +56,7 @@ def given_images(args: Namespace) -> Iterator[ImageSource]:
     return images_among(args.paths)
 
 
-def load_model(args: Namespace) -> "ContinualClassifier":
+def load_model(args: Namespace) -> ContinualClassifier:
     from hf_nullspace.classifier.classifier import ContinualClassifier
 
     given = {key: getattr(args, key) for key in ("bf16", "use_cpu", "per_device_eval_batch_size")}

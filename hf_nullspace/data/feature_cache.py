@@ -5,7 +5,7 @@ import json
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from huggingface_hub import cached_assets_path
@@ -13,8 +13,6 @@ from torch import Tensor
 
 from hf_nullspace.data.fitting import chunks
 from hf_nullspace.errors import UsageError
-
-T = TypeVar("T")
 
 
 class FeatureCache:
@@ -28,7 +26,7 @@ class FeatureCache:
         name = hashlib.sha256(json.dumps(conditions, sort_keys=True).encode()).hexdigest()[:32]
         self.path = cached_assets_path("hf_nullspace", subfolder="features") / f"{name}.sqlite"
 
-    def rows(
+    def rows[T](
         self, inputs: Iterable[T], key: Callable[[T], bytes], compute: Callable[[list[T]], Tensor]
     ) -> Iterator[Tensor]:
         """The float32 outputs, a chunk of inputs at a time. `compute` gets only those that are new."""

@@ -2,15 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 
 from hf_nullspace.data.images import UNREADABLE, ImageSource, open_rgb
 from hf_nullspace.data.preprocessing import Preprocessing
 from hf_nullspace.errors import first_line
-
-T = TypeVar("T")
 
 _CHUNK = 256
 
@@ -27,7 +24,7 @@ def unreadable_message(faults: list[str]) -> str:
     return "\n  ".join([f"{len(faults)} of the images cannot be read:", *faults])
 
 
-def chunks(items: Iterable[T]) -> Iterator[list[T]]:
+def chunks[T](items: Iterable[T]) -> Iterator[list[T]]:
     iterator = iter(items)
     while chunk := list(islice(iterator, _CHUNK)):
         yield chunk

@@ -127,6 +127,6 @@ def _embeds_images(path: Path) -> bool:
         return False
     try:
         schema = pyarrow.parquet.read_schema(path)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return bool(re.search(r"-\d{5}-of-\d{5}", path.name))  # a broken shard is for the loader to name
     return any("bytes" in getattr(column.type, "names", ()) for column in schema)

@@ -39,7 +39,7 @@ class Preprocessing:
         return 3 * (self.resize if isinstance(self.resize, int) else max(self.resize)) // 2
 
     @classmethod
-    def from_processor(cls, processor: Any) -> "Preprocessing":
+    def from_processor(cls, processor: Any) -> Preprocessing:
         """Read the settings of a transformers image processor, and check that they give what it gives."""
         import torch
 
@@ -61,7 +61,7 @@ class Preprocessing:
         return found
 
     @classmethod
-    def _of_settings(cls, settings: dict[str, Any]) -> "Preprocessing":
+    def _of_settings(cls, settings: dict[str, Any]) -> Preprocessing:
         size = settings["size"]
         resize: Any = size.get("shortest_edge") or (size["height"], size["width"])
         crop = settings["crop_size"] if settings.get("do_center_crop") else size
@@ -74,18 +74,18 @@ class Preprocessing:
         mean, std = (np.broadcast_to(np.float64(values), 3) for values in (mean, std))
         std = std * std if settings.get("include_top") else std  # EfficientNet's divides twice
         smooth = Image.Resampling(settings["resample"]) in (Image.Resampling.BICUBIC, Image.Resampling.LANCZOS)
-        mean, std = (tuple((values / gain).tolist()) for values in (mean, std))
-        return cls(resize, (crop["height"], crop["width"]), "bicubic" if smooth else "bilinear", mean, std)
+        levels: Any = (tuple((values / gain).tolist()) for values in (mean, std))
+        return cls(resize, (crop["height"], crop["width"]), "bicubic" if smooth else "bilinear", *levels)
 
     @classmethod
-    def _of_timm(cls, config: dict[str, Any]) -> "Preprocessing":
+    def _of_timm(cls, config: dict[str, Any]) -> Preprocessing:
         size = tuple(config["input_size"][1:])
         full = tuple(math.floor(side / config["crop_pct"]) for side in size)
         resize: Any = full if config.get("crop_mode") == "squash" else max(full)
         resample: Any = "bilinear" if config["interpolation"] == "bilinear" else "bicubic"
         return cls(resize, size, resample, tuple(config["mean"]), tuple(config["std"]))
 
-    def at_size(self, side: int) -> "Preprocessing":
+    def at_size(self, side: int) -> Preprocessing:
         """For square images of this size, of which the crop keeps the same share."""
         if isinstance(self.resize, int):
             return replace(self, resize=round(self.resize * side / min(self.size)), size=(side, side))
@@ -118,7 +118,7 @@ class Preprocessing:
             return image.resize(self.size[::-1], resample, self.visible_box(image.height, image.width))
         return image.resize((width, height), resample).crop((left, top, left + self.size[1], top + self.size[0]))
 
-    def __call__(self, pixels_BHWC: "Tensor", min_crop_area: float = 1.0) -> "Tensor":
+    def __call__(self, pixels_BHWC: Tensor, min_crop_area: float = 1.0) -> Tensor:
         """Turn uint8 images into `pixel_values`, on their device. Images of the model's size count as fitted.
 
         Args:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from hf_nullspace.data.preprocessing import Preprocessing
 
 
-def pixel_values(preprocessing: "Preprocessing", pixels_BHWC: Tensor, min_crop_area: float) -> Tensor:
+def pixel_values(preprocessing: Preprocessing, pixels_BHWC: Tensor, min_crop_area: float) -> Tensor:
     count, height, width, _ = pixels_BHWC.shape
     device, size, resample = pixels_BHWC.device, preprocessing.size, preprocessing.resample
     pixels = pixels_BHWC.permute(0, 3, 1, 2).contiguous().float()

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TypeAlias
 
 from datasets import Dataset
 
@@ -17,7 +16,7 @@ from hf_nullspace.data.walk import Tree
 from hf_nullspace.errors import UsageError, require, unknown
 from hf_nullspace.files import is_local
 
-Data: TypeAlias = str | os.PathLike[str] | Dataset | Mapping[str, Dataset]
+type Data = str | os.PathLike[str] | Dataset | Mapping[str, Dataset]
 
 
 class Source(Mapping[str, Dataset]):

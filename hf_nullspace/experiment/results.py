@@ -40,7 +40,7 @@ class Results:
     """One record per row of the matrix."""
 
     @classmethod
-    def resumed(cls, output_dir: Path, num_rows: int) -> "Results":
+    def resumed(cls, output_dir: Path, num_rows: int) -> Results:
         """The saved results, less any task whose model was not saved."""
         saved = read_results(output_dir)
         require(len(saved["history"]) >= num_rows, f"The model in {output_dir} has learned more than that run's tasks.")

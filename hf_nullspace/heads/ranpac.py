@@ -38,7 +38,7 @@ class Sums(NamedTuple):
     rows_KM: Tensor
     targets_CK: Tensor
 
-    def add(self, h_NM: Tensor, labels_N: Tensor, num_classes: int) -> "Sums":
+    def add(self, h_NM: Tensor, labels_N: Tensor, num_classes: int) -> Sums:
         old_CK = nn.functional.pad(self.targets_CK, (0, 0, 0, num_classes - len(self.targets_CK)))
         targets_CK = torch.cat([old_CK, nn.functional.one_hot(labels_N, num_classes).mT], 1).double()
         rows_KM = torch.cat([self.rows_KM, h_NM])

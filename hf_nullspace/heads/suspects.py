@@ -38,4 +38,4 @@ def _doubted(rows: Tensor, logits_BC: Tensor, labels_N: Tensor) -> dict[int, Sus
     best_B, classes_B = probabilities_BC.max(1)
     wrong_B = (best_B >= _SURE) & (probabilities_BC.gather(1, labels_N[rows, None])[:, 0] <= _DOUBTED)
     columns = (part[wrong_B].tolist() for part in (rows, classes_B, best_B))
-    return {suspect.row: suspect for suspect in map(Suspect, *columns)}
+    return {suspect.row: suspect for suspect in map(Suspect, *columns, strict=True)}

@@ -30,7 +30,7 @@ class Spread(NamedTuple):
     """The sample standard deviation; None for one run."""
 
     @classmethod
-    def of(cls, values: Iterable[float | None]) -> "Spread | None":
+    def of(cls, values: Iterable[float | None]) -> Spread | None:
         """None unless every run has a value."""
         given = list(values)
         known = [value for value in given if value is not None]
@@ -55,7 +55,7 @@ class Table:
     rows: list[Row]
 
     @classmethod
-    def of(cls, comparison: Comparison) -> "Table":
+    def of(cls, comparison: Comparison) -> Table:
         rows = []
         for variant in comparison.variants:
             values = [_values(run) for run in variant.runs]

@@ -133,14 +133,14 @@ def _curves(rows: list[Row], curves: dict[str, Curve]) -> Figure | None:
 def _matrices(rows: list[Row]) -> Figure:
     figure, all_axes = _panels(len(rows), 3, height=3.2 if len(rows) > 1 else 4.8)
     means = [np.array([run.accuracy_matrix for run in row.variant.runs], dtype=float).mean(0) for row in rows]
-    low, high = min(map(np.nanmin, means)), max(map(np.nanmax, means))
+    low, high = min(float(np.nanmin(mean)) for mean in means), max(float(np.nanmax(mean)) for mean in means)
     for axes, row, mean in zip(all_axes, rows, means, strict=True):
         count = mean.shape[1]
         image = axes.imshow(mean, vmin=low, vmax=high, extent=(-0.5, count - 0.5, count - 0.5, count - len(mean) - 0.5))
         axes.set(title=_short(row.variant.label, 36), xlabel="Tested on task", ylabel="After task")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        for t, j in np.argwhere(~np.isnan(mean)) if count <= (10 if len(rows) == 1 else 6) else ():
+        for t, j in np.argwhere(~np.isnan(mean)).tolist() if count <= (10 if len(rows) == 1 else 6) else ():
             colour = "black" if mean[t, j] - low > 0.55 * (high - low) else "white"
             axes.text(
                 j,

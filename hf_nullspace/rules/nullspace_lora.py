@@ -64,7 +64,7 @@ class Moments(NamedTuple):
         return Thin(self.basis_IK, 1 - outside / (1 + gain * self.values_K)), float(1 / outside)
 
     @classmethod
-    def summed(cls, old: "Moments | None", rows_MI: Tensor, count: int) -> "Moments":
+    def summed(cls, old: Moments | None, rows_MI: Tensor, count: int) -> Moments:
         """Of `old` plus the Gram matrix of these rows, with its `count` leading directions."""
         trace, floor = rows_MI.square().sum(), old.rest if old else 0
         if old:

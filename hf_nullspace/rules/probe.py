@@ -25,7 +25,7 @@ def count_examples(batch: Any) -> int:
     """The length of a batch's labels or else of its first tensor; 1 for a batch that has neither."""
     try:
         return find_batch_size(batch["labels"] if isinstance(batch, Mapping) and "labels" in batch else batch)
-    except (TypeError, ValueError, IndexError):
+    except TypeError, ValueError, IndexError:
         return 1
 
 

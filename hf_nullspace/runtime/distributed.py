@@ -2,14 +2,11 @@
 
 import gc
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object, reduce
 from torch import Tensor
-
-T = TypeVar("T")
 
 
 def world_size() -> int:
@@ -20,7 +17,7 @@ def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
 
 
-def own_share(items: Sequence[T]) -> Sequence[T]:
+def own_share[T](items: Sequence[T]) -> Sequence[T]:
     """This process's part of `items`. Unlike a prepared data loader, it repeats nothing to even the parts out."""
     return items[rank() :: world_size()]
 
@@ -37,12 +34,12 @@ def mean(tensor: Tensor) -> Tensor:
     return reduce(tensor.contiguous(), "mean") if world_size() > 1 else tensor
 
 
-def gathered(items: list[T]) -> list[T]:
+def gathered[T](items: list[T]) -> list[T]:
     """The items of all processes, in the order of their ranks."""
     return gather_object(items) if world_size() > 1 else items
 
 
-def from_main(value: T) -> T:
+def from_main[T](value: T) -> T:
     """The main process's value. Solvers break ties differently, so all processes take one decomposition."""
     return broadcast_object_list([value])[0] if world_size() > 1 else value
 

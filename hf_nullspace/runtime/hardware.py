@@ -31,7 +31,7 @@ class Hardware:
     KEYS = ("use_cpu", "bf16", "fp16")
 
     @classmethod
-    def choose(cls, settings: Mapping[str, Any]) -> "Hardware":
+    def choose(cls, settings: Mapping[str, Any]) -> Hardware:
         use_cpu = settings.get("use_cpu") or parse_flag_from_env("ACCELERATE_USE_CPU")
         options = {"timeout": timedelta(seconds=settings["ddp_timeout"])} if "ddp_timeout" in settings else {}
         # Left to itself, accelerate would not see several processes on a machine that has only CPUs.

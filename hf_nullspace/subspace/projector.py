@@ -21,7 +21,7 @@ class Dense:
     def __call__(self, rows_NI: Tensor) -> Tensor:
         return rows_NI @ self.matrix_II
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> "Dense":
+    def to(self, device: torch.device, dtype: torch.dtype) -> Dense:
         return Dense(self.matrix_II.to(device, dtype))
 
 
@@ -35,14 +35,14 @@ class Thin:
     def __call__(self, rows_NI: Tensor) -> Tensor:
         return torch.addmm(rows_NI, (rows_NI @ self.basis_IK) * self.strength_K, self.basis_IK.mT, alpha=-1)
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> "Thin":
+    def to(self, device: torch.device, dtype: torch.dtype) -> Thin:
         return Thin(self.basis_IK.to(device, dtype), self.strength_K.to(device, dtype))
 
     @property
     def blocks_everything(self) -> bool:
         return self.basis_IK.shape[0] == self.basis_IK.shape[1] and bool((self.strength_K == 1).all())
 
-    def cheapest(self) -> "Operator":
+    def cheapest(self) -> Operator:
         """The same operator in the form that costs least: two thin products win only while K < I / 2."""
         size, rank = self.basis_IK.shape
         if self.blocks_everything:
@@ -58,7 +58,7 @@ class Hard:
     blocks: bool
 
     @classmethod
-    def blocking(cls, basis_IK: Tensor) -> "Hard":
+    def blocking(cls, basis_IK: Tensor) -> Hard:
         """By the narrower of this basis and its complement, so that it never costs more than a dense P."""
         size, rank = basis_IK.shape
         if 2 * rank <= size:
@@ -69,7 +69,7 @@ class Hard:
         along_NI = linear(linear(rows_NI, self.basis_IK.mT), self.basis_IK)
         return torch.sub(rows_NI, along_NI, out=along_NI) if self.blocks else along_NI
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> "Hard":
+    def to(self, device: torch.device, dtype: torch.dtype) -> Hard:
         return Hard(self.basis_IK.to(device, dtype).contiguous(), self.blocks)
 
 
@@ -98,7 +98,7 @@ class Projector:
     side: Side = "input"
     scale: float = 1.0
 
-    def transposed(self) -> "Projector":
+    def transposed(self) -> Projector:
         """For a weight that is held as inputs by outputs."""
         return replace(self, side="output" if self.side == "input" else "input")
 

@@ -20,18 +20,18 @@ class Spectrum(NamedTuple):
     sigma_K: Tensor
 
     @classmethod
-    def empty(cls, size: int) -> "Spectrum":
+    def empty(cls, size: int) -> Spectrum:
         return cls(torch.zeros(size, 0, dtype=torch.float64), torch.zeros(0, dtype=torch.float64))
 
     @classmethod
-    def of_gram(cls, gram_II: Tensor, trace: float = 0.0) -> "Spectrum":
+    def of_gram(cls, gram_II: Tensor, trace: float = 0.0) -> Spectrum:
         """`trace` is that of a larger matrix of which this is a part, and whose rounding error it carries."""
         values_I, vectors_II = torch.linalg.eigh(gram_II.double())
         kept_I = values_I > _FLOOR * values_I.sum().clamp(min=trace)
         return cls(vectors_II[:, kept_I].flip(1), values_I[kept_I].flip(0).sqrt())
 
     @classmethod
-    def of_rows(cls, rows_NI: Tensor, trace: float = 0.0) -> "Spectrum":
+    def of_rows(cls, rows_NI: Tensor, trace: float = 0.0) -> Spectrum:
         """The spectrum of ZᵀZ. With fewer rows than columns it comes from the smaller ZZᵀ, as u_i ∝ Zᵀw_i."""
         rows_NI = rows_NI.double()
         if rows_NI.shape[0] >= rows_NI.shape[1]:
@@ -44,7 +44,7 @@ class Spectrum(NamedTuple):
     def trace(self) -> float:
         return float(self.sigma_K.square().sum())
 
-    def leading(self, count: int) -> "Spectrum":
+    def leading(self, count: int) -> Spectrum:
         return Spectrum(self.basis_IK[:, :count], self.sigma_K[:count])
 
     def rows(self) -> Tensor:

@@ -40,10 +40,10 @@ class Carried:
     state: Memory
 
     @classmethod
-    def of(cls, rule: Rule, state: Memory | None = None) -> "Carried":
+    def of(cls, rule: Rule, state: Memory | None = None) -> Carried:
         return cls(rule.name or type(rule).__name__, state or rule.state_dict())
 
-    def read(self) -> "Carried":
+    def read(self) -> Carried:
         return self
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset
@@ -17,8 +17,6 @@ from transformers import TrainerCallback
 from hf_nullspace import split_tasks
 from hf_nullspace.data.columns import find_image_column, find_label_column
 from hf_nullspace.data.sources import load_source
-
-T = TypeVar("T")
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # For `learn`, where only its steps are timed. The tasks of `load_tasks` may repeat images.
@@ -57,7 +55,7 @@ class StepClock(TrainerCallback):
         return statistics.median(end - start for start, end in pairwise(self.times[self.warm_up - 1 :]))
 
 
-def in_own_process(function: Callable[..., T], *args: Any) -> T:
+def in_own_process[T](function: Callable[..., T], *args: Any) -> T:
     """A spawned process would start with this one's peak memory on its record. A fork server's children do not."""
     multiprocessing.set_forkserver_preload([])
     method = "spawn" if sys.platform == "win32" else "forkserver"

@@ -47,21 +47,21 @@ class Evidence(NamedTuple):
     """Quantiles of the trials' strangeness, less that of their classes' means."""
 
     @classmethod
-    def empty(cls) -> "Evidence":
+    def empty(cls) -> Evidence:
         shapes = [(0,), (0,), (0,), (0, *GRID), (0, len(_QUANTILES))]
         return cls(torch.zeros(0, dtype=torch.long), *(torch.zeros(shape) for shape in shapes))
 
-    def add(self, task: int, weight: float, total: float, losses_WSAX: Tensor) -> "Evidence":
+    def add(self, task: int, weight: float, total: float, losses_WSAX: Tensor) -> Evidence:
         """Its strangeness follows, by `with_strangeness`, once the settings are chosen."""
         added = (torch.tensor(task), *torch.tensor([weight, 0, total]), losses_WSAX, 0 * _QUANTILES)
         return Evidence(*(torch.cat([old, new[None]]) for old, new in zip(self, added, strict=True)))
 
-    def with_strangeness(self, task: int, strange_N: Tensor, weight: float) -> "Evidence":
+    def with_strangeness(self, task: int, strange_N: Tensor, weight: float) -> Evidence:
         own_T = self.tasks_T == task
         quantiles_TQ = strange_N.quantile(_QUANTILES).where(own_T[:, None], self.strangeness_TQ)
         return self._replace(compared_T=self.compared_T.masked_fill(own_T, weight), strangeness_TQ=quantiles_TQ)
 
-    def scaled(self, shares_T: Tensor) -> "Evidence":
+    def scaled(self, shares_T: Tensor) -> Evidence:
         """With each task's weight cut to this share, and without those that have none left."""
         cut = self._replace(weights_T=self.weights_T * shares_T, compared_T=self.compared_T * shares_T)
         return Evidence(*(part[shares_T > 0] for part in cut))

@@ -31,11 +31,11 @@ class Memory(NamedTuple):
     """Those of classes that were merged into others."""
 
     @classmethod
-    def empty(cls, size: int) -> "Memory":
+    def empty(cls, size: int) -> Memory:
         return cls(ClassStatistics.empty(size), Evidence.empty())
 
     @classmethod
-    def read(cls, tensors: Tensors, num_classes: int, size: int) -> "Memory":
+    def read(cls, tensors: Tensors, num_classes: int, size: int) -> Memory:
         if not num_classes:
             return cls.empty(size)
         _require_whole(tensors, num_classes, size)

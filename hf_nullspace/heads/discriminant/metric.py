@@ -22,7 +22,7 @@ class Trials(NamedTuple):
     batches_N: Tensor
     bursts_N: Tensor
 
-    def only(self, kept_N: Tensor) -> "Trials":
+    def only(self, kept_N: Tensor) -> Trials:
         return Trials(*(part[kept_N] for part in self))
 
     def by_size(self) -> list[Tensor]:

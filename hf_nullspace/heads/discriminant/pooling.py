@@ -33,7 +33,7 @@ class Means(NamedTuple):
     covariance_DD: Tensor
     degrees: int
 
-    def first(self, size: int) -> "Means":
+    def first(self, size: int) -> Means:
         """Those of the leading features alone."""
         return self._replace(means_RD=self.means_RD[:, :size], covariance_DD=self.covariance_DD[:size, :size])
 

@@ -42,12 +42,12 @@ class ClassStatistics(NamedTuple):
     direction_tasks_K: Tensor
 
     @classmethod
-    def empty(cls, size: int) -> "ClassStatistics":
+    def empty(cls, size: int) -> ClassStatistics:
         ids, values, rows = torch.zeros(0, dtype=torch.long), torch.zeros(0), torch.zeros(0, size)
         batches = Batches(ids, ids, ids, values, values, rows, values)
         return cls(batches, torch.zeros(size, size), torch.zeros(()), rows, ids)
 
-    def add(self, z_ND: Tensor, labels_N: Tensor, task: int, bursts_N: Tensor | None = None) -> "ClassStatistics":
+    def add(self, z_ND: Tensor, labels_N: Tensor, task: int, bursts_N: Tensor | None = None) -> ClassStatistics:
         """Add a task's images. Its batches come last, in the order of their classes."""
         classes_G, batches_N, counts_G = labels_N.unique(return_inverse=True, return_counts=True)
         chunks = list(zip(z_ND.split(CHUNK), batches_N.split(CHUNK), strict=True))
@@ -76,7 +76,7 @@ class ClassStatistics(NamedTuple):
             torch.cat([self.direction_tasks_K, torch.full((len(directions_KD),), task)]),
         )
 
-    def only(self, kept_G: Tensor) -> "ClassStatistics":
+    def only(self, kept_G: Tensor) -> ClassStatistics:
         """Without the other batches, nor the directions of a task that has none left. Other scatter has to stay."""
         batches = Batches(*(part[kept_G] for part in self.batches))
         kept_K = torch.isin(self.direction_tasks_K, batches.tasks_G)
