@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -19,6 +20,10 @@ from tests.support import FAMILIES, VISION_ONLY, colour_tasks, colours, photo_fo
 def pytest_collection_modifyitems(items):
     """The slowest files first, so that no process is left alone with one at the end."""
     items.sort(key=lambda item: item.path.name not in ("test_pretrained.py", "test_methods.py", "test_scripts.py"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # `Trainer` collects before each task, and would spend most of a tiny one on the libraries' objects
 
 
 def pytest_sessionfinish():

@@ -11,6 +11,7 @@ import pytest
 from hf_nullspace.cli import main
 from hf_nullspace.experiment.sweep import expand
 from hf_nullspace.recipe_files import load_recipe
+from tests.forks import forked_commands
 from tests.stand_in_hub import StandInHub
 from tests.support import ROOT, SIGLIP, photo_folder, python
 
@@ -43,8 +44,9 @@ def test_the_guide_from_photos_to_a_served_model(photos, checkpoints, tmp_path):
             hub.private[repo] = False
             hub.commit(repo, {path.name: path.read_bytes() for path in Path(checkpoints[family]).iterdir()})
         where = {"cwd": tmp_path, "env": hub.environment(tmp_path / "cache")}
-        for line in "".join(blocks("docs/guide.md", "bash")).splitlines():
-            assert python("-m", "hf_nullspace", *shlex.split(line)[1:], **where).stdout, line
+        with forked_commands(**where) as command:
+            for line in "".join(blocks("docs/guide.md", "bash")).splitlines():
+                assert command(*shlex.split(line)[1:]).stdout, line
         assert python("-c", *blocks("docs/guide.md", "python"), **where).stdout.startswith("[{'label': 'blue jay'")
         hub.shutdown()
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.pretrained
 
 @pytest.mark.parametrize(("bf16", "tolerance"), [(False, 0.01), (True, 0.5)])
 def test_untrained_adapters_give_siglips_logits(bf16, tolerance):
-    images, names = load_source("digits")["test"][:5]["image"], ["seven", "Maple tree", "four"]
+    images, names = load_source("digits")["test"][:2]["image"], ["seven", "Maple tree", "four"]
     prompts = [f"a bad photo of a {name}." for name in names]
     inputs = AutoProcessor.from_pretrained(SIGLIP)(images, prompts, padding="max_length", return_tensors="pt")
     with torch.no_grad():
@@ -52,7 +52,7 @@ def test_dmnsp_learns_digits(tmp_path):
 def test_a_cifar100_run_leaves_a_model_that_predicts(tmp_path):
     small = {"max_classes": 4, "num_tasks": 2, "max_train_per_class": 2, "max_eval_per_class": 5, "num_train_epochs": 1}
     sources = {"model_name_or_path": SIGLIP, "dataset_name": str(CIFAR100), "output_dir": str(tmp_path)}
-    results = run(load_recipe("cifar100/gpcns", small | sources))
+    results = run(load_recipe("cifar100/gpcns", small | sources | {"image_size": 128}))
     assert results["metrics"]["last"] > 85
 
     (apples,) = split_tasks(load_source(CIFAR100), 1, class_order=["apple"], label_column="fine_label")

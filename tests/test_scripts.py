@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 from hf_nullspace.experiment.run import run
 from hf_nullspace.recipe_files import load_recipe
@@ -31,6 +32,11 @@ def test_the_few_shot_comparison_has_all_contenders(clip):
     heading, row = python("scripts/compare_few_shot.py", *options).stdout.splitlines()
     zero_shot, frozen, _, default = map(float, row.split()[1:])
     assert heading.endswith("nullspace_lora") and default == frozen > zero_shot + 20
+
+
+def test_an_untrained_backbone_keeps_its_zero_shot_accuracy(model, colours_on_disk):
+    before, after = python("scripts/measure_zero_shot.py", Path(model).resolve(), colours_on_disk).stdout.splitlines()
+    assert before.startswith("before: ") and after == before.replace("before", "after")
 
 
 def test_the_frozen_benchmark_extrapolates_from_a_run(clip, tmp_path):

@@ -1,5 +1,6 @@
 """The `hf-nullspace` command: parse, call, print. Heavy imports wait until a command needs them."""
 
+import atexit
 import gc
 import io
 import json
@@ -108,3 +109,10 @@ def _collector_paused() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+@atexit.register
+def _let_triton_go() -> None:
+    """It comes with torch's CUDA build, and would list its frozen objects as leaks on standard error."""
+    if "triton" in sys.modules:
+        gc.unfreeze()

@@ -1,5 +1,6 @@
 import logging
 import math
+from itertools import product
 
 import pytest
 import torch
@@ -109,16 +110,20 @@ def test_a_failed_task_leaves_the_classifier_as_it_was(fault, clip, tasks):
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("method", "settings"),
     [
-        {"torch_compile_backend": "aot_eager"},
-        CHECKPOINTING,
-        {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 4},
-        {"dataloader_num_workers": 1},
+        *product(
+            ["dmnsp", "gpcns", "soft_nullspace"],
+            [
+                {"torch_compile_backend": "aot_eager"},
+                CHECKPOINTING,
+                {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 4},
+            ],
+        ),
+        ("gpcns", {"dataloader_num_workers": 1}),  # each worker imports torch anew
     ],
     ids=str,
 )
-@pytest.mark.parametrize("method", ["dmnsp", "gpcns", "soft_nullspace"])
 def test_speed_and_memory_settings_learn_the_same(method, settings, clip, tasks):
     exact = {"bf16": False, "adapter_dropout": 0, "min_crop_area": 1, "optim": "sgd", "learning_rate": 0.1}
     plain, other = start(clip, method, **exact), start(clip, method, **exact | settings)

@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load
 
 from hf_nullspace import ContinualClassifier
+from tests.forks import forked_commands
 from tests.stand_in_hub import StandInHub
 from tests.support import QUICK, flags, photo_folder, python, start
 
@@ -23,10 +26,11 @@ def hub():
 
 @pytest.fixture
 def command(hub, tmp_path):
-    def run(*words, cache="cache", status=0):
-        return python("-m", "hf_nullspace", *words, status=status, cwd=tmp_path, env=hub.environment(tmp_path / cache))
-
-    return run
+    with ExitStack() as stack:
+        with_cache = cache(
+            lambda name: stack.enter_context(forked_commands(tmp_path, hub.environment(tmp_path / name)))
+        )
+        yield lambda *words, cache="cache", status=0: with_cache(cache)(*words, status=status)
 
 
 @pytest.fixture

@@ -51,6 +51,7 @@ def test_train_prints_the_table_on_stdout_and_progress_on_stderr(settings):
     last = json.loads((settings["output_dir"] / "results.json").read_text())["metrics"]["last"]
     assert process.stdout.startswith("Tasks") and f"{last:.2f}" in process.stdout
     assert " left" not in process.stderr and "it/s" not in process.stderr and "Task 2 of 2" in process.stderr
+    assert "leaked" not in process.stderr
 
 
 @pytest.mark.parametrize(

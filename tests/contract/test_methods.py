@@ -11,11 +11,12 @@ from safetensors.torch import load_file
 from hf_nullspace import ContinualClassifier
 from hf_nullspace.registry import METHODS
 from hf_nullspace.rules import create_rule
-from tests.contract.worker import CASES, EXACT, EXACT_CASES, narrow_alexnet
+from tests.contract.worker import CASES, EXACT, EXACT_CASES, PROCESS_CASES, narrow_alexnet
 from tests.support import assert_identical, launch_two, python, start, state_of, task_of
 
 every_method = pytest.mark.parametrize("method", METHODS)
 every_case = pytest.mark.parametrize(("method", "family"), CASES)
+in_processes = pytest.mark.parametrize(("method", "family"), PROCESS_CASES)
 
 
 def head_of(classifier):
@@ -62,7 +63,7 @@ def test_its_settings_survive_json(method):
     assert create_rule(method, json.loads(json.dumps(asdict(config)))).config == config
 
 
-@every_case
+@in_processes
 def test_a_save_and_a_new_process_between_tasks_change_nothing(method, family, unbroken, one_process_per_task, tasks):
     expected = unbroken(method, family)
     resumed = ContinualClassifier.from_pretrained(one_process_per_task / f"{method}-{family}")
@@ -79,7 +80,7 @@ def test_another_seed_gives_another_result(method, family, unbroken, checkpoints
     assert torch.equal(unbroken(method, family).first_head, head_of(other)) != (method != "zero_shot")
 
 
-@every_case
+@in_processes
 def test_two_processes_end_with_identical_weights(method, family, two_ranks):
     first, second = (load_file(two_ranks / f"{method}-{family}-default-{rank}") for rank in (0, 1))
     assert first["world_size"] == 2

@@ -1,5 +1,6 @@
 """The other process of the contract tests. One start serves every method, since starting takes the time."""
 
+import gc
 import json
 import sys
 import zlib
@@ -12,6 +13,7 @@ import torch
 from accelerate import Accelerator
 from safetensors.torch import save_file
 
+import hf_nullspace.classifier.learn  # noqa: F401
 from hf_nullspace import ContinualClassifier, protect
 from hf_nullspace.backbones.conv.trunks import ARCHITECTURES
 from hf_nullspace.registry import CONV, METHODS, PRETRAINED
@@ -24,7 +26,9 @@ CASES = [
     for kind, families in {PRETRAINED: FAMILIES + VISION_ONLY * (info.head == "gaussian"), CONV: ["alexnet"]}.items()
     for family in families * (kind in info.backbones)
 ]
-ADAPTER_CASES = [case for case in CASES if case[1] != "alexnet"]
+# Saving and sharing out do not depend on the family, so in other processes the methods take CLIP and SigLIP in turn.
+PROCESS_CASES = [case for case in CASES if case[1] != FAMILIES[list(METHODS).index(case[0]) % 2]]
+ADAPTER_CASES = [case for case in PROCESS_CASES if case[1] != "alexnet"]
 # Batch statistics, attention over the batch and random draws all depend on how a batch is shared out.
 EXACT_CASES = [case for case in ADAPTER_CASES if METHODS[case[0]].adapter == "bottleneck" and "moe" not in case[0]]
 # Several processes fill a short last batch up with repeats, which one does not.
@@ -39,7 +43,7 @@ def narrow_alexnet():
 
 def one_task(folder, checkpoints, task):
     data = colour_tasks()[int(task)]
-    for method, family in CASES:
+    for method, family in PROCESS_CASES:
         model = folder / f"{method}-{family}"
         classifier = ContinualClassifier.from_pretrained(model) if int(task) else start(checkpoints[family], method)
         classifier.learn(data)
@@ -51,7 +55,7 @@ def all_tasks(folder, checkpoints):
         tensors = {key: tensor.detach().contiguous() for key, tensor in tensors.items()}
         save_file(tensors | {"world_size": torch.tensor(world_size())}, folder / f"{name}-{rank()}")
 
-    tasks, variants = colour_tasks(), {"default": (CASES, {}), "exact": (EXACT_CASES, EXACT)}
+    tasks, variants = colour_tasks(), {"default": (PROCESS_CASES, {}), "exact": (EXACT_CASES, EXACT)}
     for variant, (cases, settings) in variants.items():
         for method, family in cases:
             classifier = start(checkpoints[family], method, per_device_train_batch_size=4, **settings)
@@ -84,6 +88,7 @@ def plain_loop():
 
 if __name__ == "__main__":
     job, folder, checkpoints, *rest = sys.argv[1:]
+    gc.freeze()  # as in conftest.py
     with narrow_alexnet():
         {"one_task": one_task, "all_tasks": all_tasks}[job](Path(folder), json.loads(checkpoints), *rest)
     shut_down()
