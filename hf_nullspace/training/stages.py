@@ -50,11 +50,14 @@ def train_stage(
         if trainer.pop_callback(ProgressCallback) and trainer.is_world_process_zero():
             trainer.add_callback(_StepBar())
         if count:
-            plain, schedule = (
-                stage.dataset(task),
-                (settings[key] for key in ("patience", "lr_factor", "min_learning_rate")),
-            )
-            trainer.add_callback(Plateau(lambda: _mean_loss(trainer, plain, validation), *schedule))
+            plain, generator = stage.dataset(task), task.generator()
+
+            def validation_loss() -> float:
+                """Under batch statistics it depends on the batches, which the papers' programs draw anew each time."""
+                return _mean_loss(trainer, plain, validation[torch.randperm(count, generator=generator)])
+
+            schedule = (settings[key] for key in ("patience", "lr_factor", "min_learning_rate"))
+            trainer.add_callback(Plateau(validation_loss, *schedule))
         output = trainer.train()
     return trainer.probe(), {
         "steps": output.global_step,
