@@ -3,18 +3,6 @@
 signs/nullspace_lora:
   rivals: '`nullspace_lora`, the default'
   command: hf-nullspace train signs/nullspace_lora --output_dir runs/signs/nullspace_lora
-birds/nullspace_lora:
-  rivals: '`nullspace_lora`, the default'
-  command: hf-nullspace train birds/nullspace_lora --output_dir runs/birds/nullspace_lora
-four_domains/nullspace_lora:
-  rivals: '`nullspace_lora`, the default'
-  parts: The default
-  command: hf-nullspace train four_domains/nullspace_lora --output_dir runs/four_domains/nullspace_lora
-quickstart/nullspace_lora:
-  command: hf-nullspace train quickstart --output_dir runs/quickstart/nullspace_lora
-signs_in_20/nullspace_lora:
-  rivals: '`nullspace_lora`, the default'
-  command: hf-nullspace train signs/nullspace_lora --num_tasks 20 --max_eval_per_class 20 --output_dir runs/signs_in_20/nullspace_lora
 signs/nullspace_lora_seed33:
   rivals: '`nullspace_lora`, the default'
   command: hf-nullspace train signs/nullspace_lora --seed 33 --output_dir runs/signs/nullspace_lora_seed33
@@ -24,23 +12,9 @@ signs/nullspace_lora_seed34:
 signs/frozen_head:
   rivals: Its head, with no training
   command: hf-nullspace train signs/nullspace_lora --method zero_shot --head gaussian --output_dir runs/signs/frozen_head
-birds/frozen_head:
-  rivals: Its head, with no training
-  command: hf-nullspace train birds/nullspace_lora --method zero_shot --head gaussian --output_dir runs/birds/frozen_head
-four_domains/frozen_head:
-  rivals: Its head, with no training
-  command: hf-nullspace train four_domains/nullspace_lora --method zero_shot --head gaussian --output_dir runs/four_domains/frozen_head
-signs_in_20/frozen_head:
-  rivals: Its head, with no training
-  command: hf-nullspace train signs/nullspace_lora --num_tasks 20 --max_eval_per_class 20 --method zero_shot --head
-    gaussian --output_dir runs/signs_in_20/frozen_head
 signs/ranpac:
   rivals: '`ranpac`'
   command: hf-nullspace train signs/nullspace_lora --method ranpac --output_dir runs/signs/ranpac
-signs_in_20/ranpac:
-  rivals: '`ranpac`'
-  command: hf-nullspace train signs/nullspace_lora --num_tasks 20 --max_eval_per_class 20 --method ranpac --output_dir
-    runs/signs_in_20/ranpac
 signs/soft_nullspace:
   rivals: '`soft_nullspace`'
   command: hf-nullspace train signs/nullspace_lora --method soft_nullspace --output_dir runs/signs/soft_nullspace
@@ -50,9 +24,51 @@ signs/dmnsp:
 signs/finetune:
   rivals: '`finetune --head gaussian`'
   command: hf-nullspace train signs/nullspace_lora --method finetune --head gaussian --output_dir runs/signs/finetune
+birds/nullspace_lora:
+  rivals: '`nullspace_lora`, the default'
+  command: hf-nullspace train birds/nullspace_lora --output_dir runs/birds/nullspace_lora
+birds/nullspace_lora_seed33:
+  rivals: '`nullspace_lora`, the default'
+  command: hf-nullspace train birds/nullspace_lora --seed 33 --output_dir runs/birds/nullspace_lora_seed33
+birds/frozen_head:
+  rivals: Its head, with no training
+  command: hf-nullspace train birds/nullspace_lora --method zero_shot --head gaussian --output_dir runs/birds/frozen_head
+birds/ranpac:
+  rivals: '`ranpac`'
+  command: hf-nullspace train birds/nullspace_lora --method ranpac --output_dir runs/birds/ranpac
+birds/soft_nullspace:
+  rivals: '`soft_nullspace`'
+  command: hf-nullspace train birds/nullspace_lora --method soft_nullspace --output_dir runs/birds/soft_nullspace
+four_domains/nullspace_lora:
+  rivals: '`nullspace_lora`, the default'
+  parts: The default
+  command: hf-nullspace train four_domains/nullspace_lora --output_dir runs/four_domains/nullspace_lora
+four_domains/nullspace_lora_seed33:
+  rivals: '`nullspace_lora`, the default'
+  parts: The default
+  command: hf-nullspace train four_domains/nullspace_lora --seed 33 --output_dir runs/four_domains/nullspace_lora_seed33
+four_domains/frozen_head:
+  rivals: Its head, with no training
+  command: hf-nullspace train four_domains/nullspace_lora --method zero_shot --head gaussian --output_dir runs/four_domains/frozen_head
+four_domains/ranpac:
+  rivals: '`ranpac`'
+  command: hf-nullspace train four_domains/nullspace_lora --method ranpac --output_dir runs/four_domains/ranpac
+four_domains/soft_nullspace:
+  rivals: '`soft_nullspace`'
+  command: hf-nullspace train four_domains/nullspace_lora --method soft_nullspace --output_dir runs/four_domains/soft_nullspace
 four_domains/no_projection:
   parts: Without the projectors
-  command: hf-nullspace train four_domains/nullspace_lora --method_args.input_softness null --method_args.output_softness
-    null --output_dir runs/four_domains/no_projection
+  command: hf-nullspace train four_domains/nullspace_lora --method_args.input_softness null --method_args.output_softness null --output_dir runs/four_domains/no_projection
+signs_in_20/nullspace_lora:
+  rivals: '`nullspace_lora`, the default'
+  command: hf-nullspace train signs/nullspace_lora --num_tasks 20 --max_eval_per_class 20 --output_dir runs/signs_in_20/nullspace_lora
+signs_in_20/frozen_head:
+  rivals: Its head, with no training
+  command: hf-nullspace train signs/nullspace_lora --num_tasks 20 --max_eval_per_class 20 --method zero_shot --head gaussian --output_dir runs/signs_in_20/frozen_head
+signs_in_20/ranpac:
+  rivals: '`ranpac`'
+  command: hf-nullspace train signs/nullspace_lora --num_tasks 20 --max_eval_per_class 20 --method ranpac --output_dir runs/signs_in_20/ranpac
+quickstart/nullspace_lora:
+  command: hf-nullspace train quickstart --output_dir runs/quickstart/nullspace_lora
 cifar100_superclass/gpcns:
   command: hf-nullspace train cifar100_superclass/gpcns --dataset_name data/cifar100 --scramble_pixels true
