@@ -59,6 +59,9 @@ four_domains/soft_nullspace:
 four_domains/no_projection:
   parts: Without the projectors
   command: hf-nullspace train four_domains/nullspace_lora --method_args.input_softness null --method_args.output_softness null --output_dir runs/four_domains/no_projection
+four_domains/no_average:
+  parts: Without the trailing average
+  command: hf-nullspace train four_domains/nullspace_lora --adapter_average 1 --output_dir runs/four_domains/no_average
 signs_in_20/nullspace_lora:
   rivals: '`nullspace_lora`, the default'
   command: hf-nullspace train signs/nullspace_lora --num_tasks 20 --max_eval_per_class 20 --output_dir runs/signs_in_20/nullspace_lora

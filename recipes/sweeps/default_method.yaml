@@ -14,3 +14,5 @@ runs:
     settings: {adapter_average: 1}
   - recipes: [signs/nullspace_lora, four_domains/nullspace_lora]
     settings: {method_args.guard: false}
+  - recipes: [signs/nullspace_lora, four_domains/nullspace_lora]
+    settings: {min_crop_area: 1}
