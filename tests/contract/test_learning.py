@@ -31,7 +31,7 @@ def share_right(classifier, tasks, index):
     truth = test.features["label"].int2str(test["label"][:])
     predictions = classifier.predict(test["image"], task=task_of(classifier, index))
     best = [next(p["label"] for p in row if p["label"] in truth) for row in predictions]
-    return sum(map(str.__eq__, best, truth, strict=False)) / len(truth)
+    return sum(map(str.__eq__, best, truth, strict=True)) / len(truth)
 
 
 @pytest.mark.parametrize("method", ANY_HEAD)
