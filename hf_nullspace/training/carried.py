@@ -133,12 +133,19 @@ def _attach(model: Any, memory: Carried | _Saved | None) -> None:
     for each in (extract_model_from_parallel(model, keep_torch_compile=False), _bare(model)):
         if hasattr(type(each), "save_pretrained"):
             each.save_pretrained = partial(_save_pretrained, each)
+            each._upload_modified_files = partial(_upload, each)
 
 
 def _save_pretrained(model: Any, save_directory: str, *args: Any, **kwargs: Any) -> Any:
     result = type(model).save_pretrained(model, save_directory, *args, **kwargs)
     write(model, save_directory)
     return result
+
+
+def _upload(model: Any, working_dir: str, *args: Any, **kwargs: Any) -> Any:
+    """`save_pretrained(push_to_hub=True)` uploads before it returns, and has no public hook between the two."""
+    write(model, working_dir)
+    return type(model)._upload_modified_files(model, working_dir, *args, **kwargs)
 
 
 def _noting_the_source(load_adapter: Callable[..., Any], argument: str) -> Callable[..., Any]:

@@ -1,9 +1,11 @@
 import copy
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 from datasets import Dataset
+from huggingface_hub import HfApi, constants
 from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -115,6 +117,29 @@ def test_the_memory_is_found_however_the_model_is_saved_and_loaded(train, tmp_pa
         assert_identical(found(model), callback.method.state_dict())
     assert_identical(found(with_lora(base()), memory=adapter), load_file(adapter / FILE))
     assert found(with_lora(base())).keys() == found(models[1], memory=False).keys() == {"num_tasks"}
+
+
+@pytest.mark.parametrize("way", ["adapter", "merged", "while saving"])
+def test_the_memory_is_uploaded_with_the_model(way, train, tmp_path, monkeypatch):
+    def commit(self, operations, **options):
+        for operation in operations:
+            shutil.copy(operation.path_or_fileobj, tmp_path / "hub" / operation.path_in_repo)
+
+    (tmp_path / "hub").mkdir()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(HfApi, "create_repo", lambda *args, **options: SimpleNamespace(repo_id="me/model"))
+    monkeypatch.setattr(HfApi, "create_commit", commit)
+    model = train(with_lora(llama()), 0, callback := NullSpaceCallback()).model
+    model = model if way == "adapter" else model.merge_and_unload()
+    if way == "while saving":
+        model.save_pretrained(tmp_path / "saved", push_to_hub=True, repo_id="me/model")
+    else:
+        model.push_to_hub("me/model")
+    if way == "adapter":
+        loaded = PeftModel.from_pretrained(llama(), tmp_path / "hub", is_trainable=True)
+    else:
+        loaded = with_lora(AutoModelForCausalLM.from_pretrained(tmp_path / "hub"))
+    assert_identical(found(loaded), callback.method.state_dict())
 
 
 def test_a_memory_that_cannot_be_used_is_refused(train, tmp_path):
