@@ -36,6 +36,7 @@ def test_untrained_adapters_give_siglips_logits(bf16, tolerance):
 def test_dmnsp_learns_digits(tmp_path):
     small = {
         "method": "dmnsp",
+        "image_size": None,
         "class_order": [3, 8, 5, 9],
         "num_tasks": 2,
         "max_train_per_class": 8,
