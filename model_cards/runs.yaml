@@ -75,3 +75,7 @@ quickstart/nullspace_lora:
   command: hf-nullspace train quickstart --output_dir runs/quickstart/nullspace_lora
 cifar100_superclass/gpcns:
   command: hf-nullspace train cifar100_superclass/gpcns --dataset_name data/cifar100 --scramble_pixels true
+cifar100_superclass/sgp+gpcns:
+  command: hf-nullspace train cifar100_superclass/sgp+gpcns --dataset_name data/cifar100 --scramble_pixels true --output_dir runs/cifar100_superclass/sgp+gpcns
+signs_siglip/nullspace_lora:
+  command: hf-nullspace train signs/nullspace_lora --model_name_or_path google/siglip-base-patch16-224 --image_size 224 --max_train_per_class 20 --max_eval_per_class 10 --output_dir runs/signs_siglip/nullspace_lora
