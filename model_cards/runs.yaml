@@ -79,3 +79,16 @@ cifar100_superclass/sgp+gpcns:
   command: hf-nullspace train cifar100_superclass/sgp+gpcns --dataset_name data/cifar100 --scramble_pixels true --output_dir runs/cifar100_superclass/sgp+gpcns
 signs_siglip/nullspace_lora:
   command: hf-nullspace train signs/nullspace_lora --model_name_or_path google/siglip-base-patch16-224 --image_size 224 --max_train_per_class 20 --max_eval_per_class 10 --output_dir runs/signs_siglip/nullspace_lora
+birds/nullspace_lora_seed34:
+  rivals: '`nullspace_lora`, the default'
+  command: hf-nullspace train birds/nullspace_lora --seed 34 --output_dir runs/birds/nullspace_lora_seed34
+four_domains/nullspace_lora_seed34:
+  rivals: '`nullspace_lora`, the default'
+  parts: The default
+  command: hf-nullspace train four_domains/nullspace_lora --seed 34 --output_dir runs/four_domains/nullspace_lora_seed34
+signs_in_20/nullspace_lora_seed33:
+  rivals: '`nullspace_lora`, the default'
+  command: hf-nullspace train signs/nullspace_lora --num_tasks 20 --max_eval_per_class 20 --seed 33 --output_dir runs/signs_in_20/nullspace_lora_seed33
+signs_in_20/nullspace_lora_seed34:
+  rivals: '`nullspace_lora`, the default'
+  command: hf-nullspace train signs/nullspace_lora --num_tasks 20 --max_eval_per_class 20 --seed 34 --output_dir runs/signs_in_20/nullspace_lora_seed34
