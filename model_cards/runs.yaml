@@ -2,12 +2,15 @@
 # in docs/results.md; the `reason`, if it differs from a published figure; and any `note` for its card.
 signs/nullspace_lora:
   rivals: '`nullspace_lora`, the default'
+  parts: The default
   command: hf-nullspace train signs/nullspace_lora --output_dir runs/signs/nullspace_lora
 signs/nullspace_lora_seed33:
   rivals: '`nullspace_lora`, the default'
+  parts: The default
   command: hf-nullspace train signs/nullspace_lora --seed 33 --output_dir runs/signs/nullspace_lora_seed33
 signs/nullspace_lora_seed34:
   rivals: '`nullspace_lora`, the default'
+  parts: The default
   command: hf-nullspace train signs/nullspace_lora --seed 34 --output_dir runs/signs/nullspace_lora_seed34
 signs/frozen_head:
   rivals: Its head, with no training
@@ -72,7 +75,7 @@ signs_in_20/ranpac:
   rivals: '`ranpac`'
   command: hf-nullspace train signs/nullspace_lora --num_tasks 20 --max_eval_per_class 20 --method ranpac --output_dir runs/signs_in_20/ranpac
 quickstart/nullspace_lora:
-  command: hf-nullspace train quickstart --output_dir runs/quickstart/nullspace_lora
+  command: make quickstart
 cifar100_superclass/gpcns:
   command: hf-nullspace train cifar100_superclass/gpcns --dataset_name data/cifar100 --scramble_pixels true
 cifar100_superclass/sgp+gpcns:
@@ -92,3 +95,12 @@ signs_in_20/nullspace_lora_seed33:
 signs_in_20/nullspace_lora_seed34:
   rivals: '`nullspace_lora`, the default'
   command: hf-nullspace train signs/nullspace_lora --num_tasks 20 --max_eval_per_class 20 --seed 34 --output_dir runs/signs_in_20/nullspace_lora_seed34
+signs/no_projection:
+  parts: Without the projectors
+  command: hf-nullspace train signs/nullspace_lora --method_args.input_softness null --method_args.output_softness null --output_dir runs/signs/no_projection
+signs/no_average:
+  parts: Without the trailing average
+  command: hf-nullspace train signs/nullspace_lora --adapter_average 1 --output_dir runs/signs/no_average
+signs/no_crops:
+  parts: Without the crops
+  command: hf-nullspace train signs/nullspace_lora --min_crop_area 1 --output_dir runs/signs/no_crops

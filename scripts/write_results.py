@@ -103,13 +103,14 @@ def card(name: str) -> str:
     machine, paper = results["environment"], published(run)
     versions = ", ".join(f"{library} {machine[library]}" for library in ("torch", "transformers"))
     figures = ", ".join(f"{HEADINGS[key]} {value:.2f}" for key, value in paper.metrics.items()) if paper else ""
+    threads = "one thread" if machine["threads"] == 1 else f"{machine['threads']} threads"
+    is_local = run.config["dataset_name"].startswith("data/")
     parts = [
         f"# `{name}`",
         f"{method_info(run.method).description}.",
         f"    {note['command']}",
-        f"[The data](../../../docs/results.md#data) is a local copy. The run had seed {run.config['seed']}"
-        f" and {machine['threads']} thread of an {machine['cpu']}, with {versions}. Other work shared the machine, so"
-        " its seconds are no benchmark.",
+        f"The run had seed {run.config['seed']} and {threads} of an {machine['cpu']}, with {versions}. Its seconds are"
+        " no benchmark." + (" [The data](../../../docs/results.md#data) is a local copy." if is_local else ""),
         f"```text\n{closing_table(results)}\n```",
         f"Published: {figures}." if paper else "",
         note.get("note", ""),
