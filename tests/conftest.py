@@ -7,6 +7,9 @@ import tempfile
 if "HF_NULLSPACE_TEST_GPU" not in os.environ:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["ACCELERATE_USE_CPU"] = "true"
+# The Hub's client raises OverflowError for a timeout of over 24 days, which is how some caches say "never".
+if "HF_HUB_ETAG_TIMEOUT" in os.environ:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(os.environ["HF_HUB_ETAG_TIMEOUT"]), 86400))
 # Subprocesses too keep their feature cache out of the user's.
 os.environ["HF_ASSETS_CACHE"] = tempfile.mkdtemp()
 
